@@ -1,0 +1,56 @@
+"""The errors that abreast raises, and its one-line notices."""
+
+import sys
+from collections.abc import Iterable, Mapping
+
+
+class AbreastError(Exception):
+    """Base of every error that abreast raises. The message gives the cause and the remedy."""
+
+
+class UsageError(AbreastError, ValueError):
+    """An argument, a file or the training loop is not what abreast can work with."""
+
+
+class MismatchError(AbreastError, RuntimeError):
+    """The workers disagree on something that they must share."""
+
+
+class WorkerError(AbreastError, RuntimeError):
+    """Another worker failed, died or left."""
+
+
+def notify(message: str) -> None:
+    """Say one line on standard error."""
+    print(f"abreast: {message}", file=sys.stderr, flush=True)
+
+
+def require_integer(name: str, value: object, minimum: int, meaning: str) -> int:
+    """Return `value` as an int, or explain what `name` has to be."""
+    if not isinstance(value, bool) and hasattr(value, "__index__") and value.__index__() >= minimum:
+        return int(value.__index__())
+    raise UsageError(f"{name} is {value!r}, but it is {meaning}. Pass a whole number of at least {minimum}.")
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Write ranks briefly: 'rank 1', 'ranks 0, 2-5'."""
+    ordered = sorted(ranks)
+    spans: list[list[int]] = []
+    for rank in ordered:
+        if spans and spans[-1][1] == rank - 1:
+            spans[-1][1] = rank
+        else:
+            spans.append([rank, rank])
+    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
+    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
+
+
+def show_sides(by_rank: Mapping[int, str], most: int = 8) -> str:
+    """One indented line for each distinct value, with the ranks that hold it."""
+    sides: dict[str, list[int]] = {}
+    for rank, side in sorted(by_rank.items()):
+        sides.setdefault(side, []).append(rank)
+    lines = [f"  {name_ranks(ranks)}: {side}" for side, ranks in sides.items()]
+    if len(lines) > most:
+        lines[most:] = [f"  and {len(lines) - most} more"]
+    return "\n".join(lines)

@@ -1,0 +1,21 @@
+from collections.abc import Callable
+from mmap import mmap
+
+class Group:
+    """One member's handle on a control segment. `find_trouble` is polled during long waits."""
+
+    def __init__(
+        self, segment: mmap, rank: int, members: int, spin_ns: int, find_trouble: Callable[[], Exception | None], /
+    ) -> None: ...
+    def gather(self, message: bytes, /) -> list[bytes]:
+        """Every member's message, of any length."""
+
+    def sum(self, sources: bytes, merges: bytes, targets: bytes, spans: bytes, scale: float, /) -> bool:
+        """Write the scaled sum of `sources` to all `targets`, and say whether it is finite.
+
+        Both are packed addresses in shared memory. `spans` packs (dtype, start, stop) as uint64, in bytes.
+        """
+
+def control_bytes(members: int, /) -> int: ...
+def select_loops(portable: bool, /) -> str:
+    """Use the portable loops or the processor's best, and name the choice."""

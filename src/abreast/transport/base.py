@@ -1,0 +1,111 @@
+"""The interface that every transport has, and the agreements built on it."""
+
+import json
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch
+
+from abreast import callsite
+from abreast.errors import MismatchError, show_sides
+from abreast.plan import Plan
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Span(NamedTuple):
+    """A stretch of a slot that holds one floating-point type. The bounds count bytes."""
+
+    dtype: torch.dtype
+    start: int
+    stop: int
+
+    def of(self, slot: torch.Tensor) -> torch.Tensor:
+        return slot[self.start : self.stop].view(self.dtype)
+
+
+class OutOfSharedMemoryError(Exception):
+    """Raised on every worker together, so that they can change transport together."""
+
+
+class Transport(ABC):
+    """Carries messages and sums among workers. All workers make the same calls in the same order."""
+
+    name: str
+    rank: int
+    workers: int
+
+    @abstractmethod
+    def gather(self, message: bytes) -> list[bytes]:
+        """Every worker's message, by rank."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int, counts: Sequence[int], device: torch.device) -> list[torch.Tensor]:
+        """This worker's `counts[rank]` slots of zeroed bytes. They replace any earlier ones."""
+
+    @abstractmethod
+    def reduce(self, plan: Plan, spans: Sequence[Span], scale: float) -> bool:
+        """Add the plan's partial sums in its order, and leave `scale` times that in every first slot.
+
+        Returns True if the result is known to be finite.
+        """
+
+    @abstractmethod
+    def close(self, error: BaseException | None = None) -> None:
+        """Leave, without waiting. Workers that still wait for this one get a WorkerError."""
+
+    def exchange(self, activity: str, value: Any = None) -> list[Any]:
+        """Every worker's JSON `value`. Workers that are not at the same `activity` fail together."""
+        if self.workers == 1:
+            return [value]
+        activities, values = zip(*map(json.loads, self.gather(_encode((activity, value)).encode())), strict=True)
+        if activities.count(activity) < self.workers:
+            lines = self.gather(callsite.here().encode(errors="replace"))
+            sides = {rank: f"{activities[rank]} ({line.decode()})" for rank, line in enumerate(lines)}
+            raise MismatchError(
+                f"The workers are out of step:\n{show_sides(sides)}\n"
+                "Every worker must make the same calls to abreast in the same order. Only run.log may stand under "
+                "a condition on the rank, and a loop may be left only on a value that all share, such as batch.means."
+            )
+        return list(values)
+
+    def exchange_objects(self, activity: str, value: Any) -> list[Any]:
+        """As `exchange`, for anything that can be pickled."""
+        if self.workers == 1:
+            return [value]
+        self.exchange(activity)
+        messages = self.gather(cloudpickle.dumps(value))
+        return [value if rank == self.rank else pickle.loads(message) for rank, message in enumerate(messages)]
+
+    def require_same(self, activity: str, facts: Mapping[str, object], remedy: str) -> None:
+        """Fail on all workers at the first of `facts` that they do not share, showing each side."""
+        everyones = self.exchange(activity, {name: str(fact) for name, fact in facts.items()})
+        if everyones.count(everyones[0]) == self.workers:
+            return
+        for name in dict.fromkeys(name for theirs in everyones for name in theirs):
+            sides = {rank: theirs.get(name, "missing") for rank, theirs in enumerate(everyones)}
+            if len(set(sides.values())) > 1:
+                raise MismatchError(f"The workers disagree on {name}:\n{show_sides(sides)}\n{remedy}")
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """Overwrite `tensor` with rank 0's, a bounded piece at a time."""
+        dense = tensor.detach().contiguous()
+        for piece in dense.reshape(-1).view(torch.uint8).split(1 << 22):
+            received = self.gather(piece.cpu().numpy().tobytes() if self.rank == 0 else b"")[0]
+            if self.rank and received:
+                piece.copy_(torch.frombuffer(bytearray(received), dtype=torch.uint8))
+        if dense.data_ptr() != tensor.data_ptr():
+            tensor.detach().copy_(dense)
+
+
+def private_slots(nbytes: int, count: int, device: torch.device) -> list[torch.Tensor]:
+    """Slots in this process's own memory."""
+    return [torch.zeros(nbytes, dtype=torch.uint8, device=device) for _ in range(count)]
+
+
+def looks_finite(tensors: Sequence[torch.Tensor]) -> bool:
+    """True only if every element is finite. A sum is the cheapest test; it may overflow and say False."""
+    return bool(torch.stack([tensor.sum().isfinite() for tensor in tensors]).all())

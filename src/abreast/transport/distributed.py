@@ -1,0 +1,143 @@
+"""The transport over torch.distributed's engines: Gloo, and NCCL for sums on GPUs.
+
+Its groups are its own. A default group would make libraries such as torchmetrics synchronise or
+shard by themselves, and their results would then depend on the number of workers.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from abreast.errors import WorkerError
+from abreast.plan import Plan
+from abreast.transport.base import Span, Transport, looks_finite, private_slots
+from abreast.transport.farewells import farewell, lost_worker
+
+# A download or an evaluation on one worker can take hours. Hangs are the launcher's business.
+PATIENCE = timedelta(days=7)
+
+_SHORT_MESSAGE = 1024
+_PIECE_BYTES = 8 << 20
+
+
+def gloo_group(store: dist.Store, rank: int, size: int, *, loopback: bool, timeout: timedelta = PATIENCE) -> Any:
+    """A Gloo group that no one else knows of. On one host it listens on loopback only."""
+    gloo: Any = dist.ProcessGroupGloo
+    if not loopback:
+        return gloo(store, rank, size, timeout)
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    options._timeout = timeout
+    return gloo(store, rank, size, options)
+
+
+class Distributed(Transport):
+    def __init__(self, store: dist.Store, rank: int, workers: int, engine: str, *, one_host: bool) -> None:
+        self.name = engine
+        self.rank = rank
+        self.workers = workers
+        self._store = store
+        self._slots: list[torch.Tensor] = []
+        self._messages = gloo_group(dist.PrefixStore("gloo", store), rank, workers, loopback=one_host)
+        self._sums = self._messages
+        self._engine_device = torch.device("cpu")
+        if engine == "nccl":
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = PATIENCE
+            self._sums = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, workers, options)
+            self._engine_device = torch.device("cuda", torch.cuda.current_device())
+
+    def gather(self, message: bytes) -> list[bytes]:
+        """Short messages travel with their length, in one round."""
+        heads = self._gather_padded(len(message).to_bytes(8, "little") + message[:_SHORT_MESSAGE], 8 + _SHORT_MESSAGE)
+        lengths = [int.from_bytes(head[:8], "little") for head in heads]
+        messages = [head[8 : 8 + length] for head, length in zip(heads, lengths, strict=True)]
+        rests = [max(0, length - _SHORT_MESSAGE) for length in lengths]
+        if not any(rests):
+            return messages
+        mine = torch.frombuffer(bytearray(message[_SHORT_MESSAGE:] * self.workers + b"\0"), dtype=torch.uint8)[:-1]
+        received = torch.empty(sum(rests), dtype=torch.uint8)
+        self._run("alltoall_base", received, mine, rests, [rests[self.rank]] * self.workers)
+        return [head + rest.numpy().tobytes() for head, rest in zip(messages, received.split(rests), strict=True)]
+
+    def _gather_padded(self, message: bytes, length: int) -> list[bytes]:
+        mine = torch.frombuffer(bytearray(message.ljust(length, b"\0")), dtype=torch.uint8)
+        received = torch.empty(self.workers, length, dtype=torch.uint8)
+        self._run("allgather", [list(received)], [mine])
+        return [row.tobytes() for row in received.numpy()]
+
+    def allocate(self, nbytes: int, counts: Sequence[int], device: torch.device) -> list[torch.Tensor]:
+        self._slots = []
+        self._slots = private_slots(nbytes, counts[self.rank], device)
+        return self._slots
+
+    def reduce(self, plan: Plan, spans: Sequence[Span], scale: float) -> bool:
+        # Two operands can be added in only one order.
+        any_order = not plan.exact or len(plan.partials) == self.workers == 2
+        for span in spans:
+            if any_order:
+                self._all_reduce(span.of(self._slots[0]), plan)
+                continue
+            # Pieces keep the staging memory bounded, and below one copy of the gradient.
+            length = max(4096, min(_PIECE_BYTES, (span.stop - span.start) // 4) // span.dtype.itemsize)
+            for pieces in zip(*(span.of(slot).split(length) for slot in self._slots), strict=True):
+                self._reduce_in_order(pieces, plan)
+        return looks_finite([span.of(self._slots[0]).mul_(scale) for span in spans])
+
+    def _all_reduce(self, tensor: torch.Tensor, plan: Plan) -> None:
+        if not plan.shares[self.rank].partials:
+            tensor.zero_()
+        staged = tensor.to(self._engine_device)
+        self._run("allreduce", [staged], sums=True)
+        tensor.copy_(staged)
+
+    def _reduce_in_order(self, pieces: Sequence[torch.Tensor], plan: Plan) -> None:
+        """Each worker receives one slice of every partial sum, adds them up, and sends that to all."""
+        counts = [share.partials for share in plan.shares]
+        length = len(pieces[0])
+        width = -(-length // self.workers)
+        outgoing = pieces[0].new_empty(counts[self.rank], self.workers * width, device=self._engine_device)
+        for row, piece in zip(outgoing, pieces, strict=False):
+            row[:length] = piece
+        outgoing = outgoing.view(counts[self.rank], self.workers, width).transpose(0, 1).reshape(-1, width)
+        received = outgoing.new_empty(sum(counts), width)
+        self._run("alltoall_base", received, outgoing.contiguous(), counts, [counts[self.rank]] * self.workers, sums=True)
+
+        by_rank = received.split(counts)
+        stack = []
+        for (rank, slot), merges in zip(plan.partials, plan.merges, strict=True):
+            stack.append(by_rank[rank][slot])
+            for _ in range(merges):
+                right = stack.pop()
+                stack[-1].add_(right)
+        result = received.new_empty(self.workers, width)
+        self._run("allgather", [list(result)], [stack[0]], sums=True)
+        pieces[0].copy_(result.view(-1)[:length])
+
+    def _run(self, operation: str, *arguments: Any, sums: bool = False) -> None:
+        # No local name holds the group or the work: a traceback would keep their sockets open.
+        try:
+            getattr(self._sums if sums else self._messages, operation)(*arguments).wait()
+        except RuntimeError as error:
+            raise self._explain(error) from error
+
+    def _explain(self, error: RuntimeError) -> WorkerError:
+        with contextlib.suppress(RuntimeError):  # The store may have gone with its worker.
+            keys = {rank: f"farewell/{rank}" for rank in range(self.workers)}
+            if said := {rank: self._store.get(key).decode() for rank, key in keys.items() if self._store.check([key])}:
+                return lost_worker(said)
+        return WorkerError("The connection to another worker broke. It was killed or crashed; its output may say more.")
+
+    def close(self, error: BaseException | None = None) -> None:
+        if error is not None and not isinstance(error, WorkerError):
+            with contextlib.suppress(RuntimeError):
+                self._store.set(f"farewell/{self.rank}", farewell(error).encode(errors="replace").decode())
+                self._store.check([f"farewell/{self.rank}"])  # `set` does not wait for the server.
+        if self._sums is not self._messages:
+            self._sums.shutdown() if error is None else self._sums.abort()
+        # Dropping the groups closes their sockets, which is how the others learn of it.
+        self._slots, self._messages, self._sums = [], None, None

@@ -1,0 +1,86 @@
+#include "combine.h"
+
+#include <string.h>
+
+#include "half.h"
+
+/* Intermediate results are this long, so that they never leave the first-level cache. */
+#define BLOCK_BYTES 2048
+
+typedef struct {
+    void (*pair[OPERATION_COUNT])(void *out, const void *left, const void *right, size_t count);
+    bool (*scale)(void *out, const void *in, double scale, size_t count);
+} loops;
+
+#define NAME(name) portable_##name
+#define TARGET
+#include "loops.h"
+
+/* No AVX-512: these loops wait for memory, and it slows the clock of many processors. */
+#if defined(__x86_64__)
+#define NAME(name) avx2_##name
+#define TARGET __attribute__((target("avx2")))
+#include "loops.h"
+#endif
+
+static const loops *table = portable_table;
+
+const char *combine_select(bool portable) {
+#if defined(__x86_64__)
+    if (!portable && __builtin_cpu_supports("avx2")) {
+        table = avx2_table;
+        return "avx2";
+    }
+#endif
+    (void)portable;
+    table = portable_table;
+    return "portable";
+}
+
+size_t dtype_size(dtype type) {
+    static const size_t sizes[DTYPE_COUNT] = {4, 8, 2, 2, 1, 1, 2, 4, 8};
+    return sizes[type];
+}
+
+bool combine_supports(dtype type, operation op) {
+    return (unsigned)type < DTYPE_COUNT && (unsigned)op < OPERATION_COUNT && table[type].pair[op];
+}
+
+bool combine_accepts(const uint8_t *merges, size_t count) {
+    size_t depth = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (++depth > MAX_DEPTH || merges[i] >= depth) return false;
+        depth -= merges[i];
+    }
+    return depth == 1;
+}
+
+bool combine(const reduction *job, size_t start, size_t stop) {
+    const loops *loop = &table[job->type];
+    size_t size = dtype_size(job->type);
+    _Alignas(64) char scratch[MAX_DEPTH][BLOCK_BYTES];
+    const char *stack[MAX_DEPTH] = {NULL};
+    bool finite = true;
+
+    for (size_t at = start; at < stop; at += BLOCK_BYTES) {
+        size_t bytes = stop - at < BLOCK_BYTES ? stop - at : BLOCK_BYTES;
+        size_t count = bytes / size, depth = 0;
+        char *result = job->targets[0] + at;
+        for (size_t i = 0; i < job->source_count; i++) {
+            stack[depth++] = job->sources[i] + at;
+            for (unsigned merge = 0; merge < job->merges[i]; merge++) {
+                depth--;
+                /* Only the last operation may write to a target, which can be an unread source. */
+                char *out = depth == 1 && i + 1 == job->source_count ? result : scratch[depth - 1];
+                loop->pair[job->op](out, stack[depth - 1], stack[depth], count);
+                stack[depth - 1] = out;
+            }
+        }
+        if (job->scaled && loop->scale)
+            finite &= loop->scale(result, stack[0], job->scale, count);
+        else if (stack[0] != result)
+            memcpy(result, stack[0], bytes);
+        for (size_t i = 1; i < job->target_count; i++) memcpy(job->targets[i] + at, result, bytes);
+    }
+    return finite;
+}

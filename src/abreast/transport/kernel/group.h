@@ -1,0 +1,36 @@
+/* Collectives among the processes that map one control segment. */
+#pragma once
+
+#include "barrier.h"
+#include "combine.h"
+
+#define MAX_MEMBERS 1024
+#define NOTE_BYTES (32 * 1024 - 128)
+
+/* What one member shows the others in one round. */
+typedef struct {
+    _Alignas(128) uint64_t value;
+    _Alignas(128) char note[NOTE_BYTES];
+} mailbox;
+
+typedef struct group {
+    barrier barrier;
+    uint32_t rank;
+    uint64_t rounds;
+    mailbox *mailboxes;
+    /* Called a few times a second during a long wait. Returns false to give up. */
+    bool (*keep_waiting)(struct group *self);
+} group;
+
+size_t group_bytes(uint32_t members);
+void group_init(group *self, void *segment, uint32_t rank, uint32_t members, int64_t spin_ns);
+
+/* A round: fill group_outbox, call group_meet, then read any member's group_inbox until the next
+ * group_meet. Rounds alternate between two sets of mailboxes. A set is written again only after a
+ * later meeting, which no member comes to before it has finished reading. */
+mailbox *group_outbox(group *self);
+bool group_meet(group *self);
+const mailbox *group_inbox(const group *self, uint32_t rank);
+
+/* This member's part of `bytes`, cut at cache lines. */
+void group_slice(const group *self, size_t bytes, size_t *start, size_t *stop);

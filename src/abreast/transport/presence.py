@@ -1,0 +1,44 @@
+"""Tells which members of a segment have gone, and why.
+
+Each holds a POSIX lock on one byte. The kernel drops it however the process ends, and unlike an
+open pipe, it is not inherited by loader processes.
+"""
+
+import fcntl
+
+from abreast.errors import WorkerError
+from abreast.transport.farewells import farewell, lost_worker
+from abreast.transport.segment import Segment
+
+FAREWELL_BYTES = 2048
+
+
+class Presence:
+    def __init__(self, segment: Segment, start: int, rank: int, members: int) -> None:
+        """Farewells are kept in `segment` from byte `start` on."""
+        self._segment = segment
+        self._start = start
+        self._rank = rank
+        self._others = [other for other in range(members) if other != rank]
+        fcntl.lockf(segment, fcntl.LOCK_EX, 1, rank)
+
+    def find_trouble(self) -> WorkerError | None:
+        departed = {rank: self._farewell_of(rank) for rank in self._others if self._has_gone(rank)}
+        return lost_worker(departed) if departed else None
+
+    def leave(self, error: BaseException | None) -> None:
+        words = farewell(error).encode(errors="replace")[:FAREWELL_BYTES]
+        start = self._start + self._rank * FAREWELL_BYTES
+        self._segment.memory[start : start + len(words)] = words
+        fcntl.lockf(self._segment, fcntl.LOCK_UN, 1, self._rank)
+
+    def _has_gone(self, rank: int) -> bool:
+        try:
+            fcntl.lockf(self._segment, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, rank)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def _farewell_of(self, rank: int) -> str:
+        start = self._start + rank * FAREWELL_BYTES
+        return self._segment.memory[start : start + FAREWELL_BYTES].rstrip(b"\0").decode(errors="replace")

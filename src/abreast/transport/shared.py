@@ -1,0 +1,77 @@
+"""The transport among workers on one host: gradients live in shared memory and are summed in place."""
+
+import mmap
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+
+from abreast.plan import Plan
+from abreast.transport.base import OutOfSharedMemoryError, Span, Transport
+from abreast.transport.native import DTYPE_CODES, Membership
+from abreast.transport.segment import Segment
+
+
+class SharedMemory(Transport):
+    name = "shm"
+
+    def __init__(self, membership: Membership, rank: int, workers: int) -> None:
+        self.rank = rank
+        self.workers = workers
+        self._membership = membership
+        self._group = membership.group
+        self._segment: Segment | None = None
+        self._addresses: list[range] = []
+
+    def gather(self, message: bytes) -> list[bytes]:
+        return self._group.gather(message)
+
+    def allocate(self, nbytes: int, counts: Sequence[int], device: torch.device) -> list[torch.Tensor]:
+        self._segment = None
+        stride = max(1, -(-nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE
+        starts = [first * stride for first in accumulate(counts, initial=0)]
+        self._segment = segment = self._share(starts[-1], starts[self.rank], counts[self.rank] * stride)
+        offsets = [range(starts[rank], starts[rank + 1], stride) for rank in range(self.workers)]
+        self._addresses = [range(segment.address + own.start, segment.address + own.stop, stride) for own in offsets]
+        return [
+            torch.frombuffer(segment.memory, dtype=torch.uint8, count=stride, offset=offset)[:nbytes]
+            for offset in offsets[self.rank]
+        ]
+
+    def _share(self, total: int, own_start: int, own_bytes: int) -> Segment:
+        """Rank 0 creates a segment, and each worker claims its own part, so that those pages are near it."""
+        segment, problem = None, None
+        try:
+            segment = Segment.create(total) if self.rank == 0 else None
+        except OSError as error:
+            problem = error.strerror
+        ticket = self.exchange("sharing memory", segment and segment.ticket())[0]
+        try:
+            if ticket:
+                segment = segment or Segment.open(ticket)
+                segment.reserve(own_start, own_bytes)
+        except OSError as error:
+            problem = error.strerror or str(error)
+        problems = self.exchange("sharing memory", problem)
+        if segment is not None:
+            segment.close()
+        if segment is None or any(problems):
+            reason = next(filter(None, problems))
+            raise OutOfSharedMemoryError(f"{total / 1e6:,.0f} MB of shared memory could not be had ({reason})")
+        return segment
+
+    def reduce(self, plan: Plan, spans: Sequence[Span], scale: float) -> bool:
+        firsts = [own[0] for own in self._addresses]
+        return self._group.sum(
+            array("L", [self._addresses[rank][slot] for rank, slot in plan.partials]).tobytes(),
+            bytes(plan.merges),
+            # Its own first: the kernel works in that one, and copies to the rest.
+            array("L", firsts[self.rank :] + firsts[: self.rank]).tobytes(),
+            array("Q", [field for dtype, start, stop in spans for field in (DTYPE_CODES[dtype], start, stop)]).tobytes(),
+            scale,
+        )
+
+    def close(self, error: BaseException | None = None) -> None:
+        self._membership.leave(error)
+        self._segment = None
