@@ -25,6 +25,19 @@ def notify(message: str) -> None:
     print(f"abreast: {message}", file=sys.stderr, flush=True)
 
 
+class Notices:
+    """For what all workers find out together, and the user needs to hear only once."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._said: set[str] = set()
+
+    def once(self, topic: str, message: str) -> None:
+        if self._rank == 0 and topic not in self._said:
+            self._said.add(topic)
+            notify(message)
+
+
 def require_integer(name: str, value: object, minimum: int, meaning: str) -> int:
     """Return `value` as an int, or explain what `name` has to be."""
     if not isinstance(value, bool) and hasattr(value, "__index__") and value.__index__() >= minimum:

@@ -11,6 +11,7 @@ import torch
 
 from abreast import callsite
 from abreast.errors import MismatchError, show_sides
+from abreast.nested import as_bytes
 from abreast.plan import Plan
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -93,11 +94,11 @@ class Transport(ABC):
     def broadcast(self, tensor: torch.Tensor) -> None:
         """Overwrite `tensor` with rank 0's, a bounded piece at a time."""
         dense = tensor.detach().contiguous()
-        for piece in dense.reshape(-1).view(torch.uint8).split(1 << 22):
+        for piece in as_bytes(dense).split(1 << 22):
             received = self.gather(piece.cpu().numpy().tobytes() if self.rank == 0 else b"")[0]
             if self.rank and received:
                 piece.copy_(torch.frombuffer(bytearray(received), dtype=torch.uint8))
-        if dense.data_ptr() != tensor.data_ptr():
+        if self.rank and dense.data_ptr() != tensor.data_ptr():
             tensor.detach().copy_(dense)
 
 

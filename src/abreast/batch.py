@@ -1,0 +1,182 @@
+"""One global batch, as a worker sees it."""
+
+import math
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import torch
+
+from abreast import metrics
+from abreast.buffers import BufferWatch
+from abreast.context import Context, require_same_stream
+from abreast.data import Portion
+from abreast.data.feed import MicroBatch
+from abreast.device import autocast, reseed
+from abreast.errors import UsageError
+from abreast.gradients import Accumulator
+from abreast.nested import move
+from abreast.plan import make_plan
+from abreast.seeds import derive
+
+
+class Batch:
+    """Iterate over it for this worker's micro-batches. When that loop ends, `.grad` is the global mean.
+
+    It can be iterated again, for a second model or optimizer: the same samples, new random draws.
+    """
+
+    step: int
+    """How many batches were complete before this one."""
+    epoch: int
+    """Counted from 0 in each call of `run.batches`."""
+    ends_epoch: bool
+
+    def __init__(self, context: Context, portion: Portion, seed: int) -> None:
+        self.step = context.step
+        self.epoch = portion.epoch
+        self.ends_epoch = portion.ends_epoch
+        self._context = context
+        self._portion = portion
+        self._seed = seed
+        self._passes = 0
+        self._means: dict[str, float] = {}
+        self._open: _Pass | None = None
+
+    @property
+    def means(self) -> dict[str, float]:
+        """The loss and all that was given to `add`, each as a weighted mean over the global batch."""
+        if self._open is not None or not self._passes:
+            raise UsageError("batch.means is known only once `for ... in batch` has ended. Read it after that loop.")
+        return self._means
+
+    def backward(
+        self, loss: torch.Tensor, weight: float | torch.Tensor | None = None, *, retain_graph: bool = False
+    ) -> None:
+        """Back-propagate `loss`, a mean over `weight` items: by default, the micro-batch's samples.
+
+        A weight of 0 contributes nothing, even if the loss is NaN. If a micro-batch has several
+        calls, those without a weight add up, as in plain PyTorch, and each with one brings its own items.
+        """
+        self._current("batch.backward").backward(loss, weight, retain_graph)
+
+    def add(self, weight: float | torch.Tensor | None = None, **values: float | torch.Tensor) -> None:
+        """Add to `means`. Each value is a mean over `weight` items: by default, the micro-batch's samples."""
+        self._current("batch.add").add(weight, values)
+
+    def __iter__(self) -> Iterator[Any]:
+        context = self._context
+        context.require_together("Another loop over a batch")
+        self._open = _Pass(context, self._portion, self._seed, self._passes)
+        context.guard.inside_loop, context.guard.left_early = True, False
+        try:
+            yield from self._open.micro_batches()
+            self._means = self._means | self._open.reduce(self.step)
+        except BaseException:
+            context.guard.left_early = True
+            raise
+        finally:
+            self._open = None
+            context.guard.inside_loop = False
+        context.step += not self._passes
+        self._passes += 1
+        reseed(derive(self._seed, "after", self._passes), context.device)
+
+    def _current(self, call: str) -> "_Pass":
+        if self._open is None:
+            raise UsageError(f"{call} belongs to one micro-batch. Call it inside `for ... in batch`.")
+        return self._open
+
+
+class _Pass:
+    """One loop over a batch's micro-batches, and the reduction that ends it."""
+
+    _micro: MicroBatch
+
+    def __init__(self, context: Context, portion: Portion, seed: int, number: int) -> None:
+        self._context = context
+        self._portion = portion
+        self._seed = seed
+        self._number = number
+        plan = make_plan(portion.global_micro_batches, context.transport.workers, context.exact)
+        self._merges = plan.shares[context.transport.rank].merges
+        modules, parameters = context.attached.contents()
+        self._gradients = Accumulator(context.transport, context.slots, parameters, plan)
+        self._buffers = BufferWatch(modules)
+        self._tally = metrics.Tally()
+        self._weights: list[float] = []
+        self._samples_counted = False
+        # Weights go into the backward pass in this unit, which keeps float16 in range and rounds nothing.
+        self._unit = 1.0 / (1 << portion.global_samples.bit_length())
+
+    def micro_batches(self) -> Generator[Any, None, None]:
+        context, device = self._context, self._context.device
+        try:
+            for micro, merges in zip(self._portion.micro_batches, self._merges, strict=True):
+                self._micro, self._samples_counted = micro, False
+                reseed(derive(self._seed, self._number, micro.number), device)
+                data = micro.data if device.type == "cpu" else move(micro.data, device)
+                with autocast(device, context.precision):
+                    yield data
+                self._gradients.fold(merges)
+                self._buffers.record(micro.number, micro.samples)
+        except BaseException:
+            self._buffers.restore()
+            raise
+        finally:
+            self._buffers.close()
+
+    def backward(self, loss: torch.Tensor, weight: Any, retain_graph: bool) -> None:
+        context = self._context
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            found = f"has the shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else "is no tensor"
+            raise UsageError(f"The loss {found}. Pass a tensor with one element, such as losses.mean().")
+        if not context.slots.parameters:
+            raise UsageError("Nothing trainable is attached. Call run.attach(model=model) before the loop.")
+        items = self._micro.samples if weight is None else metrics.as_weight(weight)
+        new_items = weight is not None or not self._samples_counted
+        self._samples_counted |= weight is None
+        self._tally.add(self._micro.number, "loss", loss, items, counted=new_items)
+        if not items:
+            return
+        if new_items:
+            self._weights.append(items)
+        if context.at_checkup:
+            context.guard.find_strays(loss)
+        with autocast(context.device, context.precision, enabled=False):
+            self._gradients.backward(loss, items * self._unit, retain_graph)
+
+    def add(self, weight: Any, values: dict[str, Any]) -> None:
+        items = self._micro.samples if weight is None else metrics.as_weight(weight)
+        for name, value in values.items():
+            self._tally.add(self._micro.number, name, value, items)
+
+    def reduce(self, step: int) -> dict[str, float]:
+        """All workers see all reports, so they take every decision alike."""
+        context, portion = self._context, self._portion
+        activity = f"training step {step}" + (f", loop {self._number + 1} over its batch" if self._number else "")
+        used, earlier = self._gradients.report()
+        reading = f"{portion.global_samples} samples, the first {portion.fingerprint[:12]}" if portion.fingerprint else ""
+        # Masks travel as hexadecimal, since Python limits the length of decimal integers.
+        report = hex(used), hex(earlier), self._weights, self._tally.entries(), bool(self._buffers.changes), reading
+        masks, earliers, weights, entries, changed, readings = zip(
+            *context.transport.exchange(activity, report), strict=True
+        )
+        require_same_stream(readings)
+
+        for mask in masks:
+            used |= int(mask, 16)
+        total = math.fsum(weight for theirs in weights for weight in theirs)  # Exact, so in any order.
+        finite = self._gradients.finish(used, int(earliers[0], 16), 1 / (total * self._unit) if total else 0.0)
+        context.guard.note_gradient(step, context.slots.parameters, known_finite=finite)
+        if any(changed):
+            self._merge_buffers(activity)
+        return metrics.means(entry for theirs in entries for entry in theirs)
+
+    def _merge_buffers(self, activity: str) -> None:
+        everyones = self._context.transport.exchange_objects(activity, self._buffers.changes)
+        if disputed := self._buffers.apply([changes for theirs in everyones for changes in theirs]):
+            self._context.notices.once(
+                "buffers",
+                f"micro-batches change the buffer {disputed[0]} in different ways; such buffers take the mean of "
+                "their results, or the last result if they are not floating-point",
+            )

@@ -1,0 +1,162 @@
+"""Buffers that a forward pass changes.
+
+Every micro-batch starts from the values that the batch began with, so none depends on which others
+its worker ran. Afterwards all workers apply all changes, in the order of the micro-batches.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.instancenorm import _InstanceNorm
+
+from abreast.nested import as_bytes, host_bytes
+
+_STATISTICS = ("running_mean", "running_var")
+_COUNTER = "num_batches_tracked"
+
+
+class Changes(NamedTuple):
+    """What one micro-batch did to the buffers, in a form that pickles quickly."""
+
+    number: int
+    samples: int
+    values: dict[str, tuple[torch.dtype, tuple[int, ...], bytes]]
+    calls: dict[str, tuple[int, float | None]]
+    """How often each normalisation layer updated its statistics, and with what momentum."""
+
+
+class _Watched(NamedTuple):
+    module: nn.Module
+    key: str
+    tensor: torch.Tensor
+    start: torch.Tensor
+
+
+class BufferWatch:
+    """Follows the buffers through one pass over a batch."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self.changes: list[Changes] = []
+        self._watched = {
+            f"{prefix}.{key}": _Watched(module, key, buffer, buffer.detach().clone())
+            for prefix, module in modules.items()
+            for key, buffer in module._buffers.items()
+            if buffer is not None and buffer.layout == torch.strided
+        }
+        self._norms = {
+            name: module
+            for name, module in (modules.items() if self._watched else ())
+            if isinstance(module, _NormBase) and f"{name}.{_COUNTER}" in self._watched
+        }
+        # Unlike BatchNorm, InstanceNorm does not count its updates.
+        self._calls: Counter[nn.Module] = Counter()
+        self._hooks = [
+            norm.register_forward_hook(self._count) for norm in self._norms.values() if isinstance(norm, _InstanceNorm)
+        ]
+
+    def _count(self, module: nn.Module, *_: Any) -> None:
+        self._calls[module] += module.training
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def record(self, number: int, samples: int) -> None:
+        """Note what the micro-batch changed, and undo it."""
+        if changed := self.restore():
+            calls = {}
+            for name, norm in self._norms.items():
+                counter = f"{name}.{_COUNTER}"
+                counted = int(changed[counter] - self._watched[counter].start) if counter in changed else 0
+                if times := self._calls.pop(norm, counted):
+                    calls[name] = times, norm.momentum if counted else norm.momentum or 0.0
+            self.changes.append(Changes(number, samples, {name: _pack(new) for name, new in changed.items()}, calls))
+
+    def restore(self) -> dict[str, torch.Tensor]:
+        """Put the starting values back, and return those that had changed.
+
+        Values are compared, since BatchNorm and writes through `.data` leave no other trace.
+        """
+        changed = {}
+        for name, (module, key, tensor, start) in list(self._watched.items()):
+            current = module._buffers.get(key)
+            resized = current is None or current.shape != start.shape or current.dtype != start.dtype
+            if current is None or (resized and key in module._non_persistent_buffers_set):
+                del self._watched[name]  # A cache, such as a table of positions that has grown.
+            elif resized or not _identical(current, start):
+                changed[name] = current.detach().clone()
+                module._buffers[key] = tensor
+                _assign(tensor, start)
+        return changed
+
+    def apply(self, everyones: Sequence[Changes]) -> list[str]:
+        """Apply all workers' changes. Returns the buffers on which the micro-batches disagreed."""
+        ordered = sorted(everyones, key=lambda changes: changes.number)
+        settled = set()
+        for name in dict.fromkeys(name for changes in ordered for name in changes.calls):
+            self._replay(name, [changes for changes in ordered if name in changes.calls])
+            settled.update(f"{name}.{key}" for key in (*_STATISTICS, _COUNTER))
+        disputed = []
+        for name, watched in self._watched.items():
+            if name not in settled and (having := [changes for changes in ordered if name in changes.values]):
+                packed = [changes.values[name] for changes in having]
+                merged = _unpack(packed[-1])
+                if len(set(packed)) > 1:
+                    disputed.append(name)
+                    if merged.is_floating_point() and len({shape for _, shape, _ in packed}) == 1:
+                        total = sum(_unpack(each.values[name]).double() * each.samples for each in having)
+                        merged = torch.div(total, sum(each.samples for each in having)).to(merged.dtype)
+                _assign(watched.tensor, merged)
+        return disputed
+
+    def _replay(self, norm: str, ordered: Sequence[Changes]) -> None:
+        """End as one process would that saw the micro-batches in order.
+
+        An update is linear in the old value. So a micro-batch that made `after` from `start` would
+        have made `after + kept * (running - start)` from `running`.
+        """
+        counter = self._watched[f"{norm}.{_COUNTER}"]
+        first_count = int(counter.start)
+        for key in _STATISTICS:
+            name = f"{norm}.{key}"
+            if name not in self._watched:
+                continue
+            running = start = self._watched[name].start.cpu().double()
+            count = first_count
+            for changes in ordered:
+                after = _unpack(changes.values[name]).double() if name in changes.values else start
+                times, momentum = changes.calls[norm]
+                if momentum is None:  # A cumulative average.
+                    added = after * (first_count + times) - start * first_count
+                    running = (running * count + added) / (count + times)
+                else:
+                    running = after + (running - start) * (1 - momentum) ** times
+                count += times
+            self._watched[name].tensor.data.copy_(running)
+        if not isinstance(self._norms[norm], _InstanceNorm):
+            counter.tensor.data.add_(sum(changes.calls[norm][0] for changes in ordered))
+
+
+def _identical(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """The second test is for NaN, which equals nothing."""
+    return torch.equal(first, second) or torch.equal(as_bytes(first), as_bytes(second))
+
+
+def _assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    if tensor.shape == value.shape and tensor.dtype == value.dtype:
+        tensor.data.copy_(value)
+    else:
+        tensor.data = value.to(tensor.device, copy=True)
+
+
+def _pack(tensor: torch.Tensor) -> tuple[torch.dtype, tuple[int, ...], bytes]:
+    return tensor.dtype, tuple(tensor.shape), host_bytes(tensor).tobytes()
+
+
+def _unpack(packed: tuple[torch.dtype, tuple[int, ...], bytes]) -> torch.Tensor:
+    dtype, shape, data = packed
+    return torch.frombuffer(bytearray(data), dtype=dtype).view(shape) if data else torch.empty(shape, dtype=dtype)

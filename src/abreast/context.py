@@ -1,0 +1,56 @@
+"""The parts of a run that its batches and evaluations work with."""
+
+from collections.abc import Sequence
+
+import torch
+
+from abreast.attached import Attached
+from abreast.errors import MismatchError, UsageError, Notices, show_sides
+from abreast.gradients import Slots
+from abreast.guard import StepGuard
+from abreast.transport import Transport
+
+
+class Context:
+    def __init__(self, transport: Transport, device: torch.device, seed: int, precision: str, exact: bool) -> None:
+        self.transport = transport
+        self.device = device
+        self.seed = seed
+        self.precision = precision
+        self.exact = exact
+        self.notices = Notices(transport.rank)
+        self.attached = Attached(transport, device, self.notices)
+        self.slots = Slots(transport, device)
+        self.guard = StepGuard(self.attached, self.notices)
+        self.step = 0
+        self.closed = False
+
+    def close(self, error: BaseException | None) -> None:
+        self.closed = True
+        self.guard.close()
+        self.transport.close(error)
+
+    def require_together(self, call: str) -> None:
+        """`call` involves all workers, so it cannot stand where they go separate ways."""
+        if self.closed:
+            raise UsageError(f"{call} was called after the run had ended. Move it into `with abreast.start(...)`.")
+        if self.guard.inside_loop:
+            raise UsageError(
+                f"{call} was called inside `for ... in batch`, which each worker runs a different number of times. "
+                "Move it after that loop."
+            )
+
+    @property
+    def at_checkup(self) -> bool:
+        """At steps 0, 1, 10, 100 and so on, for checks that are too dear for every step."""
+        return str(self.step).rstrip("0") in ("", "1")
+
+
+def require_same_stream(readings: Sequence[str]) -> None:
+    """`readings` tell what each worker read from a data set at the same point."""
+    if len(set(readings)) > 1:
+        raise MismatchError(
+            f"The workers read different samples from the data set:\n{show_sides(dict(enumerate(readings)))}\n"
+            "An iterable data set must yield all samples, in the same order, on every worker; abreast divides "
+            "them. Do not split it by rank, and seed any generator of its own."
+        )

@@ -1,0 +1,112 @@
+"""One worker's sequence of global batches: a pure function of the arguments, wherever it runs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, NamedTuple
+
+from abreast.data.sources import Collate, Cut, open_source
+from abreast.device import thread_count
+from abreast.errors import UsageError, require_integer
+from abreast.plan import make_plan
+from abreast.seeds import derive
+
+MAX_MICRO_BATCHES = 1 << 20
+
+
+class MicroBatch(NamedTuple):
+    number: int
+    """Its index in the global batch."""
+    samples: int
+    data: Any
+
+
+class Portion(NamedTuple):
+    """What one worker has of a global batch."""
+
+    epoch: int
+    ends_epoch: bool
+    global_samples: int
+    global_micro_batches: int
+    fingerprint: str
+    micro_batches: list[MicroBatch]
+
+
+@dataclass(kw_only=True)
+class Feed:
+    data: Any
+    collate: Collate | None
+    size: int
+    micro: int
+    seed: int
+    rank: int
+    workers: int
+    loaders: int = 0
+    shuffle: bool = False
+    epochs: int | None = 1
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        self.micro = require_integer("micro", self.micro, 1, "the number of samples in a micro-batch")
+        self.size = require_integer("size", self.size, 1, "the number of samples in a global batch")
+        self.loaders = require_integer("loaders", self.loaders, 0, "the number of loader processes")
+        if self.steps is not None:
+            self.steps = require_integer("steps", self.steps, 0, "the number of batches to train on")
+        if self.epochs is not None:
+            self.epochs = require_integer("epochs", self.epochs, 0, "the number of passes over the data")
+        elif self.steps is None:
+            self.epochs = 1
+        self.source = open_source(self.data, self.collate)
+        if min(self.size, self.source.length or self.size) > self.micro * MAX_MICRO_BATCHES:
+            raise UsageError(
+                f"size={self.size} and micro={self.micro} make more than {MAX_MICRO_BATCHES:,} micro-batches in a "
+                "batch, which is the limit. Raise micro or lower size."
+            )
+        if not self.source.repeatable and (self.epochs or 0) > 1:
+            raise _read_once()
+
+    @property
+    def total_steps(self) -> int | None:
+        """The number of batches, where it can be known in advance."""
+        if self.source.length is None or self.epochs is None:
+            return self.steps
+        whole = self.epochs * -(-self.source.length // self.size)
+        return whole if self.steps is None else min(whole, self.steps)
+
+    def produce(self, turn: int = 0, turns: int = 1) -> Iterator[Portion]:
+        """Every `turns`-th portion from `turn` on, so that loaders can divide the work."""
+        cuts = self._cuts()
+        for step in count() if self.steps is None else range(self.steps):
+            # Loader processes have one thread, and the thread count can change bits.
+            with thread_count(1):
+                if (found := next(cuts, None)) is None:
+                    return
+                portion = self._load(*found) if step % turns == turn else None
+            if portion is not None:
+                yield portion
+
+    def _cuts(self) -> Iterator[tuple[int, int, Cut]]:
+        for epoch in count() if self.epochs is None else range(self.epochs):
+            if epoch and not self.source.repeatable:
+                raise _read_once()
+            # With one epoch a call, the user's own loop counts the epochs.
+            if self.epochs != 1 and hasattr(self.data, "set_epoch"):
+                self.data.set_epoch(epoch)
+            for number, cut in enumerate(self.source.cut(self.size, derive(self.seed, "epoch", epoch), self.shuffle)):
+                yield epoch, number * self.size, cut
+
+    def _load(self, epoch: int, position: int, cut: Cut) -> Portion:
+        micro_batches = -(-len(cut.items) // self.micro)
+        mine = []
+        for index in make_plan(micro_batches, self.workers).shares[self.rank].indices:
+            start = index * self.micro
+            items = cut.items[start : start + self.micro]
+            mine.append(MicroBatch(index, len(items), self.source.load(items, (self.seed, epoch, position + start))))
+        return Portion(epoch, cut.ends_epoch, len(cut.items), micro_batches, cut.fingerprint, mine)
+
+
+def _read_once() -> UsageError:
+    return UsageError(
+        "The data is an iterator, which can be read only once, but a second epoch is needed. "
+        "Pass an object whose __iter__ starts again, such as an IterableDataset, or pass epochs=1."
+    )

@@ -1,0 +1,134 @@
+"""The two kinds of data set, each cut into the global batches of an epoch."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from os import PathLike
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+
+from abreast.device import reseed
+from abreast.errors import UsageError
+from abreast.nested import digest
+from abreast.plan import Order
+from abreast.seeds import derive
+
+Collate = Callable[[list[Any]], Any]
+
+
+class Cut(NamedTuple):
+    """One global batch, before anything is collated."""
+
+    items: Any
+    """Indices of a map-style set, or the samples of a stream."""
+    ends_epoch: bool
+    fingerprint: str = ""
+
+
+def open_source(data: Any, collate: Collate | None) -> "Indexed | Stream":
+    if collate is not None and not callable(collate):
+        raise UsageError(f"collate is {collate!r}. Pass a function from a list of samples to a micro-batch.")
+    if isinstance(data, DataLoader):
+        raise UsageError(
+            "The data is a DataLoader, but abreast does the batching itself. "
+            "Pass loader.dataset, with collate=loader.collate_fn and loaders=loader.num_workers."
+        )
+    numbered = not isinstance(data, Mapping) or 0 in data
+    if numbered and not isinstance(data, str | PathLike | type):
+        if hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, IterableDataset):
+            return Indexed(data, collate)
+        if isinstance(data, Iterable):
+            return Stream(data, collate)
+    raise UsageError(
+        f"The data is a {type(data).__name__}, which is no data set. Pass an object with __len__ and __getitem__ "
+        "(a list, a TensorDataset, one split of a Hugging Face data set), or one that can be iterated over samples."
+    )
+
+
+class Indexed:
+    """A map-style data set. A worker loads only its own samples."""
+
+    repeatable = True
+
+    def __init__(self, data: Any, collate: Collate | None) -> None:
+        self.length: int | None = len(data)
+        if not self.length:
+            raise UsageError("The data set is empty: its length is 0. Check its path, its split and its filters.")
+        self._data = data
+        self._collate = collate or default_collate
+        self._rows = _row_reader(data) if collate is None else None
+
+    def cut(self, size: int, seed: int, shuffle: bool) -> Iterator[Cut]:
+        length = self.length or 0
+        order = Order(length, seed if shuffle else None)
+        for start in range(0, length, size):
+            yield Cut(order.between(start, min(start + size, length)), start + size >= length)
+
+    def load(self, indices: NDArray[np.int64], position: tuple[int, ...]) -> Any:
+        if self._rows is not None:
+            return self._rows(torch.from_numpy(indices))
+        reseed(derive(*position))
+        if fetch_all := getattr(self._data, "__getitems__", None):
+            return self._collate(fetch_all(indices.tolist()))
+        return self._collate([self._data[index] for index in indices.tolist()])
+
+
+class Stream:
+    """An iterable data set. Every worker reads all of it, and collates only its own samples."""
+
+    length = None
+
+    def __init__(self, data: Iterable[Any], collate: Collate | None) -> None:
+        self.repeatable = not isinstance(data, Iterator) or isinstance(data, IterableDataset)
+        self._data = data
+        self._collate = collate or default_collate
+
+    def cut(self, size: int, seed: int, shuffle: bool) -> Iterator[Cut]:
+        """The stream's own order is kept. One sample is read ahead, to know where the epoch ends."""
+        reseed(seed)
+        stream = iter(self._data)
+        samples = list(islice(stream, size + 1))
+        if not samples:
+            raise UsageError(
+                "The data set is empty: it yielded no sample. Check its path and its filters. "
+                "If it worked in an earlier epoch, make its __iter__ start again from the beginning."
+            )
+        position = 0
+        while samples:
+            yield Cut(samples[:size], len(samples) <= size, digest(samples[0]))
+            position += size
+            samples = samples[size:]
+            if samples:
+                reseed(derive(seed, position))
+                samples.extend(islice(stream, size))
+
+    def load(self, samples: list[Any], position: tuple[int, ...]) -> Any:
+        reseed(derive(*position))
+        return self._collate(samples)
+
+
+def _row_reader(data: Any) -> Callable[[torch.Tensor], Any] | None:
+    """For plain tensors: what default_collate would give, without a Python call for each sample.
+
+    Subclasses are left alone, since they may transform what they read.
+    """
+    if type(data) is torch.Tensor:
+        return lambda indices: _rows(data, indices)
+    if type(data) is TensorDataset and all(type(tensor) is torch.Tensor for tensor in data.tensors):
+        return lambda indices: [_rows(tensor, indices) for tensor in data.tensors]
+    if type(data) is Subset and (reader := _row_reader(data.dataset)):
+        length = len(data.dataset)  # type: ignore[arg-type]
+
+        def read(indices: torch.Tensor) -> Any:
+            chosen = torch.tensor([int(data.indices[index]) for index in indices.tolist()])
+            return reader(torch.where(chosen < 0, chosen + length, chosen))
+
+        return read
+    return None
+
+
+def _rows(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    return tensor.index_select(0, indices.to(tensor.device))

@@ -1,0 +1,151 @@
+"""One worker's gradients through one pass over a batch.
+
+A micro-batch's gradient is complete before it is added to any other, and is kept out of `.grad`.
+So `.grad` behaves as in plain PyTorch: the pass adds its mean to whatever was there, and
+`zero_grad` may stand before, inside or after the loop.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from abreast.errors import UsageError
+from abreast.gradients.slots import Slots
+from abreast.plan import Plan
+from abreast.transport import Transport
+
+Gradients = list[torch.Tensor | None]
+
+
+class Accumulator:
+    def __init__(self, transport: Transport, slots: Slots, parameters: Mapping[str, torch.Tensor], plan: Plan) -> None:
+        slots.prepare(parameters, plan)
+        self._transport = transport
+        self._slots = slots
+        self._plan = plan
+        self._everything = parameters
+        self._versions = [parameter._version for parameter in parameters.values()]
+        self._had_gradient = {id(p): p.grad._version for p in parameters.values() if p.grad is not None}
+        self._nothing: Gradients = [None] * len(slots.parameters)
+        self._current = self._nothing
+        self._stack: list[int] = []
+        """For each slot in use, a bit mask of the parameters that have a gradient in it."""
+        self._slots_are_free = False
+
+    def backward(self, loss: torch.Tensor, factor: float, retain_graph: bool) -> None:
+        """Add `factor` times the loss's gradient to the current micro-batch's."""
+        outer = self._swap(self._current)
+        try:
+            loss.backward(torch.full_like(loss, factor), retain_graph=retain_graph)
+        finally:
+            self._current = self._swap(outer)
+
+    def _swap(self, gradients: Gradients) -> Gradients:
+        previous = [parameter.grad for parameter in self._slots.parameters]
+        for parameter, old, new in zip(self._slots.parameters, previous, gradients, strict=True):
+            if old is not new:
+                parameter.grad = new
+        return previous
+
+    def fold(self, merges: int) -> None:
+        """End a micro-batch: push its gradient, and merge as the plan says."""
+        self._free_slots()
+        gradients, self._current = self._current, self._nothing
+        for name, gradient in zip(self._slots.names, gradients, strict=True):
+            if gradient is not None and gradient.layout != torch.strided:
+                raise UsageError(
+                    f"{name} has a sparse gradient, which abreast does not add up. "
+                    "Make the layer with sparse=False, and use a dense optimizer such as Adam."
+                )
+        if not merges:
+            self._stack.append(0)
+        self._add_to_top(gradients)
+        for _ in range(merges - 1):
+            present = self._stack.pop()
+            views = self._slots.views[len(self._stack)]
+            self._add_to_top([view if present >> index & 1 else None for index, view in enumerate(views)])
+
+    def _add_to_top(self, gradients: Sequence[torch.Tensor | None]) -> None:
+        present = self._stack[-1]
+        for index, (view, gradient) in enumerate(zip(self._slots.views[len(self._stack) - 1], gradients, strict=True)):
+            if gradient is None:
+                continue
+            if present >> index & 1:
+                view.add_(gradient)
+            else:
+                view.copy_(gradient)
+                present |= 1 << index
+        self._stack[-1] = present
+
+    def _free_slots(self) -> None:
+        """A `.grad` that was not cleared may still lie in the first slot, which is about to be written."""
+        if self._slots_are_free:
+            return
+        self._slots_are_free = True
+        self._require_untouched()
+        for parameter, view in zip(self._slots.parameters, self._slots.views[0], strict=True):
+            if (gradient := parameter.grad) is not None and gradient.data_ptr() == view.data_ptr():
+                parameter.grad = moved = gradient.clone()
+                self._had_gradient[id(parameter)] = moved._version
+
+    def _require_untouched(self) -> None:
+        for (name, parameter), version in zip(self._everything.items(), self._versions, strict=True):
+            if parameter._version != version:
+                raise UsageError(
+                    f"{name} was changed inside `for ... in batch`, where each worker runs other micro-batches, so "
+                    "the workers' copies would drift apart. Change parameters after that loop. "
+                    "(An Embedding with max_norm changes its weight in the forward pass.)"
+                )
+            gradient = parameter.grad
+            if gradient is None or self._had_gradient.get(id(parameter)) == gradient._version:
+                continue
+            if all(parameter is not known for known in self._slots.parameters):
+                raise UsageError(f"{name} was unfrozen inside `for ... in batch`. Unfreeze it before that loop.")
+            if gradient.to_dense().any():
+                raise UsageError(
+                    f"{name} got a gradient that the other workers will never see. Inside `for ... in batch`, "
+                    "write batch.backward(loss) in place of loss.backward(), or use torch.autograd.grad."
+                )
+
+    def report(self) -> tuple[int, int]:
+        """Bit masks of the parameters that this worker used, and of those that have an earlier `.grad`."""
+        if self._slots_are_free:
+            self._require_untouched()
+        self._free_slots()
+        used = 0
+        for present in self._stack:
+            used |= present
+        return used, sum(1 << index for index, p in enumerate(self._slots.parameters) if p.grad is not None)
+
+    def finish(self, used: int, earlier: int, scale: float) -> bool:
+        """Add the global mean to `.grad`, given all workers' `used` and rank 0's `earlier`.
+
+        Returns True if it is known to be finite.
+        """
+        if earlier or self._had_gradient:
+            self._follow_first_worker(earlier)
+        if not used:
+            return not earlier
+        for views, present in zip(self._slots.views, self._stack, strict=False):
+            if missing := used & ~present:
+                for index, view in enumerate(views):
+                    if missing >> index & 1:
+                        # Only -0.0 leaves every number as it is, the sign of a zero included.
+                        (torch.view_as_real(view) if view.is_complex() else view).fill_(-0.0)
+        finite = self._transport.reduce(self._plan, self._slots.spans(used), scale)
+        for index, (parameter, view) in enumerate(zip(self._slots.parameters, self._slots.views[0], strict=True)):
+            if used >> index & 1:
+                # `.data` is a new handle with its own version count: rebinding it does not reach the slot.
+                parameter.grad = view.data if parameter.grad is None else view.add_(parameter.grad).data
+        return finite and not earlier
+
+    def _follow_first_worker(self, earlier: int) -> None:
+        """A worker with no micro-batch has missed any `zero_grad` inside the loop."""
+        if self._plan.shares[-1].indices:
+            return
+        for index, parameter in enumerate(self._slots.parameters):
+            if earlier >> index & 1:
+                parameter.grad = gradient = torch.empty_like(parameter) if parameter.grad is None else parameter.grad
+                self._transport.broadcast(gradient)
+            else:
+                parameter.grad = None

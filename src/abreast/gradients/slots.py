@@ -1,0 +1,79 @@
+"""Flat buffers that each have room for one gradient of the whole model."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+import torch
+
+from abreast.plan import Plan
+from abreast.transport import Span, Transport
+
+# As torch aligns its own tensors, so that its kernels treat these the same way.
+_ALIGNMENT = 64
+
+
+class Slots:
+    """Has a place for every parameter that is or has been trainable.
+
+    A GAN freezes and unfreezes its halves in every step, which must not cost an allocation.
+    """
+
+    def __init__(self, transport: Transport, device: torch.device) -> None:
+        self.names: list[str] = []
+        self.parameters: list[torch.Tensor] = []
+        self.views: list[list[torch.Tensor]] = []
+        """By slot, then by parameter."""
+        self._transport = transport
+        self._device = device
+        self._trainable: dict[int, torch.Tensor] = {}
+        self._forms: list[object] = []
+        self._counts = [0] * transport.workers
+        self._places: list[Span] = []
+        self.spans = lru_cache(maxsize=16)(self._spans)
+
+    def note_trainable(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        self._trainable = {id(p): p for p in parameters.values() if p.requires_grad or id(p) in self._trainable}
+
+    def prepare(self, parameters: Mapping[str, torch.Tensor], plan: Plan) -> None:
+        """Fit the slots to the model and the plan. All workers come to the same decision."""
+        self.note_trainable(parameters)
+        forms: list[object] = [(key, p.dtype, p.shape, p.stride()) for key, p in self._trainable.items()]
+        counts = [max(count, share.slots) for count, share in zip(self._counts, plan.shares, strict=True)]
+        if forms != self._forms or counts != self._counts:
+            self._allocate({name: p for name, p in parameters.items() if id(p) in self._trainable}, counts)
+            self._forms, self._counts = forms, counts
+
+    def _allocate(self, parameters: Mapping[str, torch.Tensor], counts: list[int]) -> None:
+        self._transport.require_same(
+            "making room for gradients",
+            {f"the trainable parameter {name}": (p.dtype, tuple(p.shape), p.stride()) for name, p in parameters.items()},
+            "Add, convert, freeze and unfreeze parameters alike on every worker.",
+        )
+        self.names = sorted(parameters, key=lambda name: str(parameters[name].dtype.to_real()))
+        self.parameters = [parameters[name] for name in self.names]
+        self._places, self.views, nbytes = [], [], 0
+        self.spans.cache_clear()
+        for parameter in self.parameters:
+            padded = -(-parameter.nbytes // _ALIGNMENT) * _ALIGNMENT
+            self._places.append(Span(parameter.dtype.to_real(), nbytes, nbytes + padded))
+            nbytes += padded
+        for slot in self._transport.allocate(nbytes, counts, self._device):
+            self.views.append([_view(slot, place, p) for place, p in zip(self._places, self.parameters, strict=True)])
+
+    def _spans(self, used: int) -> list[Span]:
+        """The fewest stretches that cover the parameters in the bit mask `used`."""
+        spans: list[Span] = []
+        for index, place in enumerate(self._places):
+            if not used >> index & 1:
+                continue
+            if spans and (spans[-1].dtype, spans[-1].stop) == (place.dtype, place.start):
+                spans[-1] = spans[-1]._replace(stop=place.stop)
+            else:
+                spans.append(place)
+        return spans
+
+
+def _view(slot: torch.Tensor, place: Span, parameter: torch.Tensor) -> torch.Tensor:
+    """With the parameter's own strides, which fused optimizers take for granted."""
+    strides = torch.empty_like(parameter, device="meta").stride()
+    return slot[place.start : place.stop].view(parameter.dtype).as_strided(parameter.shape, strides)

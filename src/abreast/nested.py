@@ -1,0 +1,66 @@
+"""Tensors inside the containers that batches and states are made of."""
+
+import copy
+import dataclasses
+import hashlib
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+
+def move(value: Any, device: torch.device) -> Any:
+    """`value` with its tensors on `device`, in containers of the same types."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    if isinstance(value, Mapping):
+        moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        for key, item in value.items():
+            moved[key] = move(item, device)
+        return moved
+    if callable(getattr(value, "to", None)):
+        return value.to(device)
+    if isinstance(value, list | tuple):
+        items = [move(item, device) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        duplicate = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(duplicate, field.name, move(getattr(value, field.name), device))
+        return duplicate
+    return value
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's elements in their logical order, as bytes. It shares their memory if it can."""
+    dense = tensor.detach().to_dense().resolve_conj().contiguous()
+    # Dimensions of length one can have any stride, which `view` would refuse.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def host_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
+    return as_bytes(tensor).cpu().numpy()
+
+
+def digest(value: Any) -> str:
+    """SHA-256 of the tensors, arrays, numbers and text in `value`. Other objects count by their type."""
+    hasher = hashlib.sha256()
+
+    def absorb(item: Any) -> None:
+        if isinstance(item, torch.Tensor) and not item.is_quantized:
+            hasher.update(f"{item.dtype}{list(item.shape)}".encode())
+            hasher.update(host_bytes(item).data)
+        elif isinstance(item, np.ndarray | np.generic) and not item.dtype.hasobject:
+            hasher.update(f"{item.dtype}{list(item.shape)}".encode() + item.tobytes())
+        elif isinstance(item, Mapping | list | tuple):
+            hasher.update(f"[{len(item)}]".encode())
+            for part in item.items() if isinstance(item, Mapping) else item:
+                absorb(part)
+        else:
+            plain = item is None or isinstance(item, int | float | str | bytes)
+            hasher.update(ascii(item if plain else type(item).__name__).encode())
+
+    absorb(value)
+    return hasher.hexdigest()
