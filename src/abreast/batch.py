@@ -155,7 +155,9 @@ class _Pass:
         context, portion = self._context, self._portion
         activity = f"training step {step}" + (f", loop {self._number + 1} over its batch" if self._number else "")
         used, earlier = self._gradients.report()
-        reading = f"{portion.global_samples} samples, the first {portion.fingerprint[:12]}" if portion.fingerprint else ""
+        reading = (
+            f"{portion.global_samples} samples, the first {portion.fingerprint[:12]}" if portion.fingerprint else ""
+        )
         # Masks travel as hexadecimal, since Python limits the length of decimal integers.
         report = hex(used), hex(earlier), self._weights, self._tally.entries(), bool(self._buffers.changes), reading
         masks, earliers, weights, entries, changed, readings = zip(

@@ -5,14 +5,14 @@ import sysconfig
 import traceback
 from collections.abc import Sequence
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
-_RECIPES = _PACKAGE + "recipes" + os.sep
+PACKAGE = os.path.dirname(__file__) + os.sep
+_RECIPES = PACKAGE + "recipes" + os.sep
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 
 
 def is_own(filename: str) -> bool:
     """Whether a file is abreast's machinery. The recipes count as users' code."""
-    return filename.startswith(_PACKAGE) and not filename.startswith(_RECIPES)
+    return filename.startswith(PACKAGE) and not filename.startswith(_RECIPES)
 
 
 def blame(stack: Sequence[traceback.FrameSummary]) -> traceback.FrameSummary | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from abreast.attached import Attached
-from abreast.errors import MismatchError, UsageError, Notices, show_sides
+from abreast.errors import MismatchError, Notices, UsageError, show_sides
 from abreast.gradients import Slots
 from abreast.guard import StepGuard
 from abreast.transport import Transport

@@ -26,7 +26,9 @@ def choose_device(wanted: str | torch.device, local_rank: int) -> torch.device:
         return CPU
     count = module.device_count() if module.is_available() else 0
     if count <= (device.index or 0):
-        raise UsageError(f"The device {device} was asked for, but torch finds {count} of that kind. Pass 'auto' or 'cpu'.")
+        raise UsageError(
+            f"The device {device} was asked for, but torch finds {count} of that kind. Pass 'auto' or 'cpu'."
+        )
     device = torch.device(device.type, local_rank % count if device.index is None else device.index)
     if hasattr(module, "set_device"):
         module.set_device(device)

@@ -47,7 +47,9 @@ def means(entries: Iterable[Entry]) -> dict[str, float]:
 def as_number(name: str, value: Any) -> float:
     if isinstance(value, torch.Tensor | np.ndarray):
         if math.prod(value.shape) != 1:
-            raise UsageError(f"{name} has the shape {tuple(value.shape)}, but must be one number. Pass its mean or sum.")
+            raise UsageError(
+                f"{name} has the shape {tuple(value.shape)}, but must be one number. Pass its mean or sum."
+            )
         value = value.item()
     if not hasattr(value, "__float__"):
         raise UsageError(f"{name} is a {type(value).__name__}. Pass a number or a tensor with one element.")

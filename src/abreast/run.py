@@ -241,7 +241,14 @@ class Run:
     ) -> Feed:
         self._context.require_together(call)
         feed = Feed(
-            data=data, collate=collate, size=size, micro=micro, seed=seed, rank=self.rank, workers=self.workers, **options
+            data=data,
+            collate=collate,
+            size=size,
+            micro=micro,
+            seed=seed,
+            rank=self.rank,
+            workers=self.workers,
+            **options,
         )
         facts = {
             "the length of the data set": feed.source.length or "unknown",

@@ -46,7 +46,10 @@ class Slots:
     def _allocate(self, parameters: Mapping[str, torch.Tensor], counts: list[int]) -> None:
         self._transport.require_same(
             "making room for gradients",
-            {f"the trainable parameter {name}": (p.dtype, tuple(p.shape), p.stride()) for name, p in parameters.items()},
+            {
+                f"the trainable parameter {name}": (p.dtype, tuple(p.shape), p.stride())
+                for name, p in parameters.items()
+            },
             "Add, convert, freeze and unfreeze parameters alike on every worker.",
         )
         self.names = sorted(parameters, key=lambda name: str(parameters[name].dtype.to_real()))

@@ -69,5 +69,7 @@ class Progress:
 
 def _describe(values: Mapping[str, float | str]) -> str:
     """Names and text are the user's: no control character in them may reach the terminal."""
-    parts = [f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value!r}" for name, value in values.items()]
+    parts = [
+        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value!r}" for name, value in values.items()
+    ]
     return "  ".join(part if part.isprintable() else ascii(part) for part in parts)

@@ -105,7 +105,9 @@ class Distributed(Transport):
             row[:length] = piece
         outgoing = outgoing.view(counts[self.rank], self.workers, width).transpose(0, 1).reshape(-1, width)
         received = outgoing.new_empty(sum(counts), width)
-        self._run("alltoall_base", received, outgoing.contiguous(), counts, [counts[self.rank]] * self.workers, sums=True)
+        self._run(
+            "alltoall_base", received, outgoing.contiguous(), counts, [counts[self.rank]] * self.workers, sums=True
+        )
 
         by_rank = received.split(counts)
         stack = []

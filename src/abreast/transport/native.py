@@ -73,13 +73,17 @@ def join(store: Store, rank: int, members: int) -> Membership:
             if segment is not None:
                 presence = Presence(segment, control_bytes, rank, members)
     except OSError as error:
-        problem = f"rank {rank} could not {'open the' if rank else 'create a'} shared segment ({error.strerror or error})"
+        problem = (
+            f"rank {rank} could not {'open the' if rank else 'create a'} shared segment ({error.strerror or error})"
+        )
     if rank == 0 and problem:
         store.set("ticket", "")
 
     usable = cores.usable()
     store.set(f"member/{rank}", json.dumps([problem, socket.gethostname(), usable]))
-    problems, hosts, everyones = zip(*(json.loads(store.get(f"member/{other}")) for other in range(members)), strict=True)
+    problems, hosts, everyones = zip(
+        *(json.loads(store.get(f"member/{other}")) for other in range(members)), strict=True
+    )
     if segment is None or presence is None or any(problems):
         if segment is not None:
             segment.close()

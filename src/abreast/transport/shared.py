@@ -68,7 +68,9 @@ class SharedMemory(Transport):
             bytes(plan.merges),
             # Its own first: the kernel works in that one, and copies to the rest.
             array("L", firsts[self.rank :] + firsts[: self.rank]).tobytes(),
-            array("Q", [field for dtype, start, stop in spans for field in (DTYPE_CODES[dtype], start, stop)]).tobytes(),
+            array(
+                "Q", [field for dtype, start, stop in spans for field in (DTYPE_CODES[dtype], start, stop)]
+            ).tobytes(),
             scale,
         )
 

@@ -1,0 +1,103 @@
+"""The time of a training step: abreast against tuned DDP, and against no communication at all.
+
+    abreast run -n 2 benchmarks/step.py
+
+All contenders live in the same processes and take turns, so noise and the launcher affect them
+alike. Each has the same model, fused AdamW and one thread a worker, and reads shuffled rows of
+tensors in memory. DDP gets its rows by indexing, which is much faster than its usual DataLoader.
+"""
+
+import argparse
+import statistics
+import time
+from itertools import cycle, islice
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import TensorDataset
+
+import abreast
+from abreast.recipes.mnist.training import network
+
+# The model, a sample's shape, samples a worker, and steps in a turn.
+LOADS = {
+    "linear": (lambda: nn.Linear(10, 10), (10,), 64, 200),
+    "mnist": (network, (1, 28, 28), 32, 40),
+}
+
+
+def plain_steps(run, build, data, micro, *, ddp):
+    model = build()
+    if ddp:
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for rows in cycle(torch.randperm(len(data))[run.rank :: run.workers].split(micro)):
+        x, y = (tensor.index_select(0, rows) for tensor in data.tensors)
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield
+
+
+def abreast_steps(run, build, data, micro):
+    model = build()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    run.attach(model=model, optimizer=optimizer)
+    for batch in run.batches(data, size=micro * run.workers, micro=micro, steps=10**9):
+        for x, y in batch:
+            batch.backward(F.cross_entropy(model(x), y))
+        optimizer.step()
+        optimizer.zero_grad()
+        yield
+
+
+def time_turn(run, steps, count):
+    """Milliseconds a step, on the slowest worker."""
+    run.gather(None)
+    began = time.perf_counter()
+    for _ in islice(steps, count):
+        pass
+    return max(run.gather(time.perf_counter() - began)) / count * 1e3
+
+
+def measure(name, rounds):
+    build, shape, micro, count = LOADS[name]
+    with abreast.start(device="cpu", exact=True) as run:
+        samples = 100 * micro * run.workers
+        data = TensorDataset(torch.randn(samples, *shape), torch.randint(10, (samples,)))
+        contenders = {
+            "tuned DDP": plain_steps(run, build, data, micro, ddp=True),
+            "abreast": abreast_steps(run, build, data, micro),
+            "no communication": plain_steps(run, build, data, micro, ddp=False),
+        }
+        order = list(contenders)
+        times = {contender: [] for contender in order}
+        for number in range(rounds + 1):
+            for contender in order[number % 3 :] + order[: number % 3]:
+                elapsed = time_turn(run, contenders[contender], count)
+                if number:  # The first round warms up.
+                    times[contender].append(elapsed)
+        if run.rank == 0:
+            print(f"\n{name}: {run.workers} workers, {micro} samples each; median (quartiles) of {rounds} rounds")
+            for contender, own in times.items():
+                ratios = [ddp / mine for ddp, mine in zip(times["tuned DDP"], own, strict=True)]
+                print(f"  {contender:17} {spread(own)} ms   {spread(ratios)} x DDP's speed")
+
+
+def spread(values):
+    low, median, high = statistics.quantiles(values, n=4)
+    return f"{median:6.2f} ({low:.2f}-{high:.2f})"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--loads", nargs="+", choices=list(LOADS), default=list(LOADS))
+    parser.add_argument("--rounds", type=int, default=21)
+    arguments = parser.parse_args()
+    dist.init_process_group("gloo")
+    for load in arguments.loads:
+        measure(load, arguments.rounds)
+    dist.destroy_process_group()

@@ -1,0 +1,92 @@
+"""`spawn`: a function as the workers' program.
+
+The caller may have used threads or a GPU, and so cannot fork. A fresh interpreter is the launcher.
+The function and its result travel in files that have no name, and so are never left behind.
+"""
+
+import json
+import mmap
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from abreast.errors import UsageError, WorkerError
+from abreast.launch import job
+from abreast.lifetime import die_with_parent
+
+T = TypeVar("T")
+
+_BOOTSTRAP = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from abreast.launch.spawning import _serve; _serve(*map(int, sys.argv[2:]))"
+)
+_loading = False
+
+
+def spawn(fn: Callable[..., T], workers: int, *args: Any) -> T:
+    """Run `fn(*args)` on that many local workers, and return rank 0's result.
+
+    Lambdas and functions defined in a script or notebook work, with no `__main__` guard.
+    If a worker fails, all are ended and a WorkerError gives its rank and traceback.
+    """
+    if _loading:
+        raise UsageError(
+            "Importing the function's module calls spawn again. Put that under `if __name__ == '__main__'`."
+        )
+    if not callable(fn):
+        raise UsageError(f"spawn was given a {type(fn).__name__} to run. Pass the function: spawn(train, 2, *args).")
+    workers = job.check_workers(workers)
+    with tempfile.TemporaryFile() as request, tempfile.TemporaryFile() as result, tempfile.TemporaryFile() as report:
+        try:
+            cloudpickle.dump((fn, args, sys.argv), request)
+        except (pickle.PicklingError, TypeError) as error:
+            raise UsageError(
+                f"The function and its arguments cannot be sent to the workers: {error}. "
+                "Create such objects inside the function."
+            ) from error
+        request.flush()
+        descriptors = [file.fileno() for file in (request, result, report)]
+        numbers = map(str, [os.getpid(), workers, *descriptors])
+        command = [sys.executable, "-c", _BOOTSTRAP, json.dumps(list(map(str, sys.path))), *numbers]
+        with subprocess.Popen(command, pass_fds=descriptors) as launcher:
+            try:
+                status = launcher.wait()
+            except BaseException:
+                launcher.terminate()
+                launcher.wait()
+                raise
+        if status:
+            report.seek(0)
+            raise WorkerError(report.read().decode() or f"The workers' launcher ended with status {status}.")
+        if not os.fstat(result.fileno()).st_size:
+            raise WorkerError("rank 0 exited before the function returned")
+        result.seek(0)
+        value: T = pickle.load(result)
+        return value
+
+
+def _serve(caller: int, workers: int, request: int, result: int, report: int) -> None:
+    die_with_parent(caller)
+    if failure := job.launch(partial(_call, request, result), workers):
+        os.write(report, failure.report.encode(errors="backslashreplace"))
+    os._exit(failure is not None)  # Unloading torch would take a second more.
+
+
+def _call(request: int, result: int) -> None:
+    global _loading
+    _loading = True
+    with mmap.mmap(request, 0, access=mmap.ACCESS_READ) as pickled:
+        fn, args, sys.argv = pickle.loads(pickled)
+    _loading = False
+    leads = os.environ["RANK"] == "0"
+    value = fn(*args)
+    if leads:
+        with open(result, "wb") as file:
+            cloudpickle.dump(value, file)

@@ -1,0 +1,3 @@
+from abreast.recipes.code.training import Config, train
+
+__all__ = ["Config", "train"]

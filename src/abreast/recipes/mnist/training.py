@@ -1,0 +1,92 @@
+"""A small convolutional network on MNIST."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import abreast
+from abreast.recipes.mnist import download, files
+from abreast.recipes.options import Options
+
+
+@dataclass(kw_only=True)
+class Config(Options):
+    data: Path | None = None
+    """A folder with MNIST's or Fashion-MNIST's four IDX files. Without it, MNIST is downloaded once."""
+    out: Path = Path("runs/mnist")
+    epochs: int | None = 5
+    batch_size: int = 256
+    micro: int = 64
+    test_batch_size: int = 1000
+    """Samples in a forward pass of the test."""
+    lr: float = 0.01
+    momentum: float = 0.5
+    """SGD's momentum."""
+    seed: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("test_batch_size")
+        if not 0 <= self.momentum < 1:
+            raise abreast.UsageError(f"--momentum is {self.momentum}. Pass a number from 0 to below 1.")
+
+
+def network() -> nn.Sequential:
+    return nn.Sequential(
+        *(nn.Conv2d(1, 10, 5), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(10, 20, 5), nn.Dropout2d(), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(320, 50), nn.ReLU(), nn.Dropout()),
+        nn.Linear(50, 10),
+    )
+
+
+def normalise(images: torch.Tensor) -> torch.Tensor:
+    return (images.unsqueeze(1) / 255 - 0.1307) / 0.3081
+
+
+def train(config: Config) -> None:
+    with config.start() as run:
+        train_set, test_set = files.load(config.data or run.once(download.fetch))
+        model = network().to(run.device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=config.lr, momentum=config.momentum)
+        run.attach(model=model, optimizer=optimizer)
+
+        def score(micro_batch: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+            images, labels = micro_batch
+            logits = model(normalise(images))
+            return {
+                "test_loss": F.cross_entropy(logits, labels, reduction="none"),
+                "accuracy": logits.argmax(1) == labels,
+            }
+
+        began = epoch_began = time.perf_counter()
+        epoch_seconds = []
+        for batch in run.batches(
+            train_set, size=config.batch_size, micro=config.micro, epochs=config.epochs, steps=config.steps
+        ):
+            for images, labels in batch:
+                batch.backward(F.cross_entropy(model(normalise(images)), labels))
+            optimizer.step()
+            optimizer.zero_grad()
+            if batch.step % config.log_interval == 0:
+                run.log(**batch.means)
+            if batch.ends_epoch:
+                epoch_seconds.append(time.perf_counter() - epoch_began)
+            if batch.ends_epoch or run.step == config.steps:
+                result = run.evaluate(test_set, score, micro=config.test_batch_size)
+                run.log(**result)
+                epoch_began = time.perf_counter()
+
+        totals = run.gather(time.perf_counter() - began)
+        if run.rank == 0:
+            epoch = f"{fmean(epoch_seconds[1:]):.2f} s" if len(epoch_seconds) > 1 else "needs two whole epochs"
+            print(f"Test loss {result['test_loss']:.4f}, accuracy {result['accuracy']:.2%}")
+            print(f"Mean epoch time without the first: {epoch}")
+            print(
+                f"Total time over ranks: min {min(totals):.2f} s, mean {fmean(totals):.2f} s, max {max(totals):.2f} s"
+            )

@@ -1,0 +1,56 @@
+"""The options that every recipe has."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import abreast
+
+
+@dataclass(kw_only=True)
+class Options:
+    out: Path
+    """The run's folder."""
+    epochs: int | None
+    """Passes over the training set."""
+    steps: int | None = None
+    """Stop after this many updates."""
+    batch_size: int
+    """Samples in an update, over all workers."""
+    micro: int
+    """Samples in a forward pass. Up to batch-size / micro workers have work."""
+    lr: float
+    """The learning rate."""
+    seed: int = 0
+    """All random state derives from it."""
+    log_interval: int = 10
+    """Steps between logged losses."""
+    device: str = "auto"
+    """auto, cpu or cuda."""
+    cuda: bool = True
+    """--no-cuda is the same as --device cpu."""
+    backend: Literal["auto", "shm", "gloo", "nccl"] = "auto"
+    """How workers communicate. All give the same bits."""
+
+    def require_positive(self, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise abreast.UsageError(f"--{name.replace('_', '-')} is {value}. Pass a number above 0.")
+
+    def __post_init__(self) -> None:
+        self.require_positive("epochs", "steps", "batch_size", "micro", "lr", "log_interval")
+        if not self.cuda and self.device not in ("auto", "cpu"):
+            raise abreast.UsageError(f"--no-cuda contradicts --device {self.device}. Leave one of them out.")
+
+    @contextmanager
+    def start(self) -> Iterator[abreast.Run]:
+        device = self.device if self.cuda else "cpu"
+        with abreast.start(
+            self.out, seed=self.seed, config=self, device=device, transport=self.backend, progress=True
+        ) as run:
+            yield run
+        if run.rank == 0:
+            print(f"The summary is in {self.out / 'summary.json'}")
