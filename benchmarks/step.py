@@ -26,6 +26,7 @@ from abreast.recipes.mnist.training import network
 LOADS = {
     "linear": (lambda: nn.Linear(10, 10), (10,), 64, 200),
     "mnist": (network, (1, 28, 28), 32, 40),
+    "mnist-channels-last": (lambda: network().to(memory_format=torch.channels_last), (1, 28, 28), 32, 40),
 }
 
 

@@ -1,22 +1,16 @@
 """The objects that a run keeps alike on all workers."""
 
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
+from abreast.contents import Contents
 from abreast.errors import Notices, UsageError, show_sides
 from abreast.nested import digest, host_bytes
 from abreast.transport import Transport
-
-
-class Contents(NamedTuple):
-    """Everything attached as it is now, by name. What is tied or shared appears once."""
-
-    modules: dict[str, nn.Module]
-    parameters: dict[str, torch.Tensor]
 
 
 class Attached:
@@ -24,19 +18,21 @@ class Attached:
         self._transport = transport
         self._device = device
         self._objects: dict[str, Any] = {}
+        self._contents = Contents({})
         self._notices = notices
 
     def add(self, objects: Mapping[str, Any]) -> None:
         """Check that all workers attach the same things, and give all of them rank 0's values."""
         for name, thing in objects.items():
             _require_state(name, thing)
-        new = _contents(objects)
+        new = Contents(objects)
         self._require_supported(new)
-        tensors = _tensors(new)
+        tensors = new.tensors()
         facts = {f"what is attached as {name}": type(thing).__name__ for name, thing in objects.items()}
         facts |= {f"the model's tensor {name}": _describe(tensor) for name, tensor in tensors.items()}
         self._transport.require_same("run.attach", facts, "Build the same model and optimizer on every worker.")
         self._objects.update(objects)
+        self._contents = Contents(self._objects)
         if self._transport.workers > 1:
             for tensor in tensors.values():
                 if tensor.layout == torch.strided:
@@ -46,18 +42,20 @@ class Attached:
                     self._share_state(thing)
 
     def contents(self) -> Contents:
-        """Looked up afresh, since users add, replace and freeze parts in the middle of a run."""
-        return _contents(self._objects)
+        """As they are now: users add and replace parts in the middle of a run."""
+        if not self._contents.is_current():
+            self._contents = Contents(self._objects)
+        return self._contents
 
     def weights_sha256(self) -> str:
         """Of the parameters and persistent buffers, in order. Names stay out, as torch.compile changes them."""
-        return digest(list(_tensors(self.contents(), persistent_only=True).values()))
+        return digest(list(self.contents().tensors(persistent_only=True).values()))
 
     def look_for_drift(self, activity: str) -> None:
         """Say so, once, if the user's own code has made the workers' copies differ."""
         if self._transport.workers == 1:
             return
-        tensors = _tensors(self.contents(), persistent_only=True)
+        tensors = self.contents().tensors(persistent_only=True)
         mine = {name: zlib.crc32(host_bytes(tensor).data) for name, tensor in tensors.items()}
         everyones = self._transport.exchange(activity, mine)
         for name in mine:
@@ -87,7 +85,7 @@ class Attached:
                     f"{name} is a SyncBatchNorm, whose statistics depend on the number of workers. "
                     "Use plain BatchNorm, and choose its number of samples with micro."
                 )
-        for name, tensor in _tensors(contents).items():
+        for name, tensor in contents.tensors().items():
             if nn.parameter.is_lazy(tensor):
                 raise UsageError(f"{name} is lazy, and has no shape yet. Run one forward pass before run.attach.")
             if tensor.requires_grad and tensor.device.type != self._device.type:
@@ -104,40 +102,6 @@ def _require_state(name: str, thing: Any) -> None:
             f"{name} is a {type(thing).__name__}, which cannot be attached. "
             "Attach a module, a tensor, an optimizer, or an object with state_dict and load_state_dict."
         )
-
-
-def _contents(objects: Mapping[str, Any]) -> Contents:
-    modules: dict[str, nn.Module] = {}
-    visited: set[nn.Module] = set()
-    for name, thing in objects.items():
-        if isinstance(thing, nn.Module):
-            modules.update(thing.named_modules(visited, name))
-    named: dict[int, tuple[str, torch.Tensor]] = {}
-    for name, parameter in _parameters(objects, modules):
-        named.setdefault(id(parameter), (name, parameter))
-    for name, thing in objects.items():
-        for number, group in enumerate(getattr(thing, "param_groups", ())):
-            for position, parameter in enumerate(group["params"]):
-                if id(parameter) not in named:
-                    named[id(parameter)] = f"{name}.param_groups[{number}][{position}]", parameter
-    return Contents(modules, dict(named.values()))
-
-
-def _parameters(objects: Mapping[str, Any], modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
-    for prefix, module in modules.items():
-        for name, parameter in module._parameters.items():
-            if parameter is not None:
-                yield f"{prefix}.{name}", parameter
-    yield from ((name, thing) for name, thing in objects.items() if isinstance(thing, torch.Tensor))
-
-
-def _tensors(contents: Contents, *, persistent_only: bool = False) -> dict[str, torch.Tensor]:
-    return contents.parameters | {
-        f"{prefix}.{name}": buffer
-        for prefix, module in contents.modules.items()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and not (persistent_only and name in module._non_persistent_buffers_set)
-    }
 
 
 def _describe(tensor: torch.Tensor) -> str:

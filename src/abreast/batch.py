@@ -11,7 +11,7 @@ from abreast.buffers import BufferWatch
 from abreast.context import Context, require_same_stream
 from abreast.data import Portion
 from abreast.data.feed import MicroBatch
-from abreast.device import autocast, reseed
+from abreast.device import CPU, autocast, reseed
 from abreast.errors import UsageError
 from abreast.gradients import Accumulator
 from abreast.nested import move
@@ -99,9 +99,9 @@ class _Pass:
         self._number = number
         plan = make_plan(portion.global_micro_batches, context.transport.workers, context.exact)
         self._merges = plan.shares[context.transport.rank].merges
-        modules, parameters = context.attached.contents()
-        self._gradients = Accumulator(context.transport, context.slots, parameters, plan)
-        self._buffers = BufferWatch(modules)
+        contents = context.attached.contents()
+        self._gradients = Accumulator(context.transport, context.slots, contents.parameters, plan)
+        self._buffers = BufferWatch(contents)
         self._tally = metrics.Tally()
         self._weights: list[float] = []
         self._samples_counted = False
@@ -114,7 +114,7 @@ class _Pass:
             for micro, merges in zip(self._portion.micro_batches, self._merges, strict=True):
                 self._micro, self._samples_counted = micro, False
                 reseed(derive(self._seed, self._number, micro.number), device)
-                data = micro.data if device.type == "cpu" else move(micro.data, device)
+                data = micro.data if device is CPU else move(micro.data, device)
                 with autocast(device, context.precision):
                     yield data
                 self._gradients.fold(merges)

@@ -4,8 +4,7 @@ Every micro-batch starts from the values that the batch began with, so none depe
 its worker ran. Afterwards all workers apply all changes, in the order of the micro-batches.
 """
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
 
+from abreast.contents import Contents
 from abreast.nested import as_bytes, host_bytes
 
 _STATISTICS = ("running_mean", "running_var")
@@ -39,27 +39,23 @@ class _Watched(NamedTuple):
 class BufferWatch:
     """Follows the buffers through one pass over a batch."""
 
-    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+    def __init__(self, contents: Contents) -> None:
         self.changes: list[Changes] = []
-        self._watched = {
-            f"{prefix}.{key}": _Watched(module, key, buffer, buffer.detach().clone())
-            for prefix, module in modules.items()
-            for key, buffer in module._buffers.items()
-            if buffer is not None and buffer.layout == torch.strided
-        }
-        self._norms = {
-            name: module
-            for name, module in (modules.items() if self._watched else ())
-            if isinstance(module, _NormBase) and f"{name}.{_COUNTER}" in self._watched
-        }
+        self._watched: dict[str, _Watched] = {}
+        self._norms: dict[str, _NormBase] = {}
+        for name, (module, key) in contents.buffers.items():
+            if (buffer := module._buffers[key]) is not None and buffer.layout == torch.strided:
+                self._watched[name] = _Watched(module, key, buffer, buffer.detach().clone())
+                if key == _COUNTER and isinstance(module, _NormBase):
+                    self._norms[name.removesuffix(f".{_COUNTER}")] = module
         # Unlike BatchNorm, InstanceNorm does not count its updates.
-        self._calls: Counter[nn.Module] = Counter()
+        self._calls: dict[nn.Module, int] = {}
         self._hooks = [
             norm.register_forward_hook(self._count) for norm in self._norms.values() if isinstance(norm, _InstanceNorm)
         ]
 
     def _count(self, module: nn.Module, *_: Any) -> None:
-        self._calls[module] += module.training
+        self._calls[module] = self._calls.get(module, 0) + module.training
 
     def close(self) -> None:
         for hook in self._hooks:

@@ -45,7 +45,7 @@ def reseed(seed: int, device: torch.device = CPU) -> None:
     """Seed torch, NumPy and `random` from 64 bits."""
     # torch.manual_seed would visit every kind of accelerator, which takes as long as a small step.
     torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
+    if device is not CPU:
         torch.get_device_module(device).manual_seed(seed)
     # torch and NumPy run the same algorithm on 32 bits of seed: equal seeds would tie their draws.
     np.random.seed(seed >> 32)

@@ -31,13 +31,13 @@ def _sweep(
     context: Context, feed: Feed, call: str, fn: Callable[[Any], Any], condense: Callable[[Any], Any]
 ) -> list[Any]:
     """`condense(fn(micro_batch))` for every micro-batch, in order, on every worker."""
-    device, modules = context.device, context.attached.contents().modules
+    device, contents = context.device, context.attached.contents()
     results, samples, fingerprint = [], 0, ""
     with (
         preserved_randomness(device),
-        _eval_mode(list(modules.values())),
+        _eval_mode(list(contents.modules.values())),
         torch.no_grad(),
-        closing(BufferWatch(modules)) as buffers,
+        closing(BufferWatch(contents)) as buffers,
         closing(portions(feed)) as stream,
     ):
         for portion in stream:
@@ -45,7 +45,7 @@ def _sweep(
                 index = samples // feed.micro + micro.number
                 reseed(derive(feed.seed, "forward", index), device)
                 with autocast(device, context.precision):
-                    output = fn(micro.data if device.type == "cpu" else move(micro.data, device))
+                    output = fn(micro.data if device is CPU else move(micro.data, device))
                 results.append((index, condense(output)))
                 buffers.restore()
             samples += portion.global_samples

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,8 @@ class Tally:
 
     def add(self, index: int, name: str, value: Any, weight: float, *, counted: bool = True) -> None:
         """`value` is a mean over `weight` items. If they are `counted` already, it adds to their value."""
-        if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_cpu:
-            value = value.detach().clone()
+        if isinstance(value, torch.Tensor) and value.numel() == 1:
+            value = value.item() if value.is_cpu else value.detach().clone()
         else:
             value = as_number(name, value)
         self._values.append((index, name, value, weight, counted))
@@ -37,7 +38,7 @@ class Tally:
 def means(entries: Iterable[Entry]) -> dict[str, float]:
     """A name with no weight at all has the mean NaN."""
     sums: dict[str, list[float]] = {}
-    for _, name, weighted, weight in sorted(entries, key=lambda entry: entry[0]):
+    for _, name, weighted, weight in sorted(entries, key=itemgetter(0)):
         pair = sums.setdefault(name, [0.0, 0.0])
         pair[0] += weighted
         pair[1] += weight

@@ -1,9 +1,13 @@
 """One worker's sequence of global batches: a pure function of the arguments, wherever it runs."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
+
+import torch
 
 from abreast.data.sources import Collate, Cut, open_source
 from abreast.device import thread_count
@@ -76,9 +80,10 @@ class Feed:
     def produce(self, turn: int = 0, turns: int = 1) -> Iterator[Portion]:
         """Every `turns`-th portion from `turn` on, so that loaders can divide the work."""
         cuts = self._cuts()
+        # Loader processes have one thread, and the thread count can change bits.
+        one_thread = nullcontext if torch.get_num_threads() == 1 else partial(thread_count, 1)
         for step in count() if self.steps is None else range(self.steps):
-            # Loader processes have one thread, and the thread count can change bits.
-            with thread_count(1):
+            with one_thread():
                 if (found := next(cuts, None)) is None:
                     return
                 portion = self._load(*found) if step % turns == turn else None

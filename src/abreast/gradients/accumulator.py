@@ -8,6 +8,7 @@ So `.grad` behaves as in plain PyTorch: the pass adds its mean to whatever was t
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch.autograd.graph import _engine_run_backward
 
 from abreast.errors import UsageError
 from abreast.gradients.slots import Slots
@@ -36,7 +37,7 @@ class Accumulator:
         """Add `factor` times the loss's gradient to the current micro-batch's."""
         outer = self._swap(self._current)
         try:
-            loss.backward(torch.full_like(loss, factor), retain_graph=retain_graph)
+            _backward(loss, torch.full_like(loss, factor), retain_graph)
         finally:
             self._current = self._swap(outer)
 
@@ -149,3 +150,13 @@ class Accumulator:
                 self._transport.broadcast(gradient)
             else:
                 parameter.grad = None
+
+
+def _backward(loss: torch.Tensor, gradient: torch.Tensor, retain_graph: bool) -> None:
+    """`Tensor.backward` checks its arguments for a tenth of a small model's step. These are known to be right."""
+    if type(loss) is torch.Tensor and loss.requires_grad:
+        _engine_run_backward(
+            (loss,), (gradient,), retain_graph, False, (), allow_unreachable=True, accumulate_grad=True
+        )
+    else:
+        loss.backward(gradient, retain_graph=retain_graph)

@@ -1,6 +1,6 @@
 """Flat buffers that each have room for one gradient of the whole model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import torch
@@ -26,7 +26,8 @@ class Slots:
         self._transport = transport
         self._device = device
         self._trainable: dict[int, torch.Tensor] = {}
-        self._forms: list[object] = []
+        self._layout: Sequence[object] = []
+        self._checked: tuple[object, object, object] = None, None, None
         self._counts = [0] * transport.workers
         self._places: list[Span] = []
         self.spans = lru_cache(maxsize=16)(self._spans)
@@ -36,12 +37,17 @@ class Slots:
 
     def prepare(self, parameters: Mapping[str, torch.Tensor], plan: Plan) -> None:
         """Fit the slots to the model and the plan. All workers come to the same decision."""
+        forms = list(map(_form, parameters.values()))
+        if parameters is self._checked[0] and plan is self._checked[1] and forms == self._checked[2]:
+            return
         self.note_trainable(parameters)
-        forms: list[object] = [(key, p.dtype, p.shape, p.stride()) for key, p in self._trainable.items()]
+        trainable = {name: p for name, p in parameters.items() if id(p) in self._trainable}
+        layout = [(id(p), p.dtype, p.shape, p.stride()) for p in trainable.values()]
         counts = [max(count, share.slots) for count, share in zip(self._counts, plan.shares, strict=True)]
-        if forms != self._forms or counts != self._counts:
-            self._allocate({name: p for name, p in parameters.items() if id(p) in self._trainable}, counts)
-            self._forms, self._counts = forms, counts
+        if layout != self._layout or counts != self._counts:
+            self._allocate(trainable, counts)
+            self._layout, self._counts = layout, counts
+        self._checked = parameters, plan, forms
 
     def _allocate(self, parameters: Mapping[str, torch.Tensor], counts: list[int]) -> None:
         self._transport.require_same(
@@ -74,6 +80,11 @@ class Slots:
             else:
                 spans.append(place)
         return spans
+
+
+def _form(parameter: torch.Tensor) -> tuple[object, ...]:
+    """`to` and `.data =` change these and keep the parameter."""
+    return parameter.requires_grad, parameter.dtype, parameter.shape, parameter.stride()
 
 
 def _view(slot: torch.Tensor, place: Span, parameter: torch.Tensor) -> torch.Tensor:

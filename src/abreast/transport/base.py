@@ -14,8 +14,6 @@ from abreast.errors import MismatchError, show_sides
 from abreast.nested import as_bytes
 from abreast.plan import Plan
 
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
 
 class Span(NamedTuple):
     """A stretch of a slot that holds one floating-point type. The bounds count bytes."""
@@ -58,20 +56,27 @@ class Transport(ABC):
     def close(self, error: BaseException | None = None) -> None:
         """Leave, without waiting. Workers that still wait for this one get a WorkerError."""
 
+    def encode(self, value: Any) -> bytes:
+        return json.dumps(value).encode()
+
+    def decode(self, message: bytes) -> Any:
+        return json.loads(message)
+
     def exchange(self, activity: str, value: Any = None) -> list[Any]:
         """Every worker's JSON `value`. Workers that are not at the same `activity` fail together."""
         if self.workers == 1:
             return [value]
-        activities, values = zip(*map(json.loads, self.gather(_encode((activity, value)).encode())), strict=True)
-        if activities.count(activity) < self.workers:
+        messages = list(map(self.decode, self.gather(self.encode((activity, value)))))
+        values = [theirs for their_activity, theirs in messages if their_activity == activity]
+        if len(values) < self.workers:
             lines = self.gather(callsite.here().encode(errors="replace"))
-            sides = {rank: f"{activities[rank]} ({line.decode()})" for rank, line in enumerate(lines)}
+            sides = {rank: f"{messages[rank][0]} ({line.decode()})" for rank, line in enumerate(lines)}
             raise MismatchError(
                 f"The workers are out of step:\n{show_sides(sides)}\n"
                 "Every worker must make the same calls to abreast in the same order. Only run.log may stand under "
                 "a condition on the rank, and a loop may be left only on a value that all share, such as batch.means."
             )
-        return list(values)
+        return values
 
     def exchange_objects(self, activity: str, value: Any) -> list[Any]:
         """As `exchange`, for anything that can be pickled."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -82,6 +83,9 @@ class _SharedWhileItLasts(Transport):
 
     def gather(self, message: bytes) -> list[bytes]:
         return self._current.gather(message)
+
+    def exchange(self, activity: str, value: Any = None) -> list[Any]:
+        return self._current.exchange(activity, value)
 
     def allocate(self, nbytes: int, counts: Sequence[int], device: torch.device) -> list[torch.Tensor]:
         try:

@@ -1,5 +1,6 @@
 """The transport among workers on one host: gradients live in shared memory and are summed in place."""
 
+import marshal
 import mmap
 from array import array
 from collections.abc import Sequence
@@ -15,6 +16,9 @@ from abreast.transport.segment import Segment
 
 class SharedMemory(Transport):
     name = "shm"
+    # Many times faster than JSON, and these peers are the same user's processes.
+    encode = staticmethod(marshal.dumps)
+    decode = staticmethod(marshal.loads)
 
     def __init__(self, membership: Membership, rank: int, workers: int) -> None:
         self.rank = rank
@@ -23,12 +27,13 @@ class SharedMemory(Transport):
         self._group = membership.group
         self._segment: Segment | None = None
         self._addresses: list[range] = []
+        self._packed: tuple[object, object, tuple[bytes, bytes, bytes, bytes]] | None = None
 
     def gather(self, message: bytes) -> list[bytes]:
         return self._group.gather(message)
 
     def allocate(self, nbytes: int, counts: Sequence[int], device: torch.device) -> list[torch.Tensor]:
-        self._segment = None
+        self._segment = self._packed = None
         stride = max(1, -(-nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE
         starts = [first * stride for first in accumulate(counts, initial=0)]
         self._segment = segment = self._share(starts[-1], starts[self.rank], counts[self.rank] * stride)
@@ -62,8 +67,13 @@ class SharedMemory(Transport):
         return segment
 
     def reduce(self, plan: Plan, spans: Sequence[Span], scale: float) -> bool:
+        if self._packed is None or self._packed[0] is not plan or self._packed[1] is not spans:
+            self._packed = plan, spans, self._pack(plan, spans)
+        return self._group.sum(*self._packed[2], scale)
+
+    def _pack(self, plan: Plan, spans: Sequence[Span]) -> tuple[bytes, bytes, bytes, bytes]:
         firsts = [own[0] for own in self._addresses]
-        return self._group.sum(
+        return (
             array("L", [self._addresses[rank][slot] for rank, slot in plan.partials]).tobytes(),
             bytes(plan.merges),
             # Its own first: the kernel works in that one, and copies to the rest.
@@ -71,7 +81,6 @@ class SharedMemory(Transport):
             array(
                 "Q", [field for dtype, start, stop in spans for field in (DTYPE_CODES[dtype], start, stop)]
             ).tobytes(),
-            scale,
         )
 
     def close(self, error: BaseException | None = None) -> None:
