@@ -97,7 +97,8 @@ class Feed:
             # With one epoch a call, the user's own loop counts the epochs.
             if self.epochs != 1 and hasattr(self.data, "set_epoch"):
                 self.data.set_epoch(epoch)
-            for number, cut in enumerate(self.source.cut(self.size, derive(self.seed, "epoch", epoch), self.shuffle)):
+            cuts = self.source.cut(self.size, self.micro, derive(self.seed, "epoch", epoch), self.shuffle)
+            for number, cut in enumerate(cuts):
                 yield epoch, number * self.size, cut
 
     def _load(self, epoch: int, position: int, cut: Cut) -> Portion:

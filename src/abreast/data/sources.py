@@ -61,7 +61,7 @@ class Indexed:
         self._collate = collate or default_collate
         self._rows = _row_reader(data) if collate is None else None
 
-    def cut(self, size: int, seed: int, shuffle: bool) -> Iterator[Cut]:
+    def cut(self, size: int, micro: int, seed: int, shuffle: bool) -> Iterator[Cut]:
         length = self.length or 0
         order = Order(length, seed if shuffle else None)
         for start in range(0, length, size):
@@ -86,11 +86,11 @@ class Stream:
         self._data = data
         self._collate = collate or default_collate
 
-    def cut(self, size: int, seed: int, shuffle: bool) -> Iterator[Cut]:
+    def cut(self, size: int, micro: int, seed: int, shuffle: bool) -> Iterator[Cut]:
         """The stream's own order is kept. One sample is read ahead, to know where the epoch ends."""
         reseed(seed)
         stream = iter(self._data)
-        samples = list(islice(stream, size + 1))
+        samples = list(islice(stream, 1))
         if not samples:
             raise UsageError(
                 "The data set is empty: it yielded no sample. Check its path and its filters. "
@@ -98,12 +98,14 @@ class Stream:
             )
         position = 0
         while samples:
+            # Seeded by micro-batch, since an evaluation's `size` grows with the number of workers.
+            for start in range(0, size, micro):
+                reseed(derive(seed, position + start))
+                samples.extend(islice(stream, min(micro, size - start)))
+                if len(samples) <= start + micro:
+                    break
             yield Cut(samples[:size], len(samples) <= size, digest(samples[0]))
-            position += size
-            samples = samples[size:]
-            if samples:
-                reseed(derive(seed, position))
-                samples.extend(islice(stream, size))
+            samples, position = samples[size:], position + size
 
     def load(self, samples: list[Any], position: tuple[int, ...]) -> Any:
         reseed(derive(*position))

@@ -7,7 +7,6 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import torch
 from torch.distributed import Store
 
 from abreast import cores
@@ -16,9 +15,6 @@ from abreast.transport.segment import Segment
 if TYPE_CHECKING:
     from abreast.transport._kernel import Group
     from abreast.transport.presence import Presence
-
-_ORDER = "float32 float64 bfloat16 float16 int8 uint8 int16 int32 int64"
-DTYPE_CODES = {getattr(torch, name): code for code, name in enumerate(_ORDER.split())}
 
 # Longer than the usual gap between two workers' steps: waking a sleeping core costs up to 0.1 ms.
 _SPIN_NS = 3_000_000

@@ -10,8 +10,10 @@ import torch
 
 from abreast.plan import Plan
 from abreast.transport.base import OutOfSharedMemoryError, Span, Transport
-from abreast.transport.native import DTYPE_CODES, Membership
+from abreast.transport.native import Membership
 from abreast.transport.segment import Segment
+
+_DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
 
 
 class SharedMemory(Transport):
@@ -79,7 +81,7 @@ class SharedMemory(Transport):
             # Its own first: the kernel works in that one, and copies to the rest.
             array("L", firsts[self.rank :] + firsts[: self.rank]).tobytes(),
             array(
-                "Q", [field for dtype, start, stop in spans for field in (DTYPE_CODES[dtype], start, stop)]
+                "Q", [field for dtype, start, stop in spans for field in (_DTYPE_CODES[dtype], start, stop)]
             ).tobytes(),
         )
 

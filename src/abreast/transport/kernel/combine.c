@@ -8,8 +8,9 @@
 #define BLOCK_BYTES 2048
 
 typedef struct {
-    void (*pair[OPERATION_COUNT])(void *out, const void *left, const void *right, size_t count);
+    void (*add)(void *out, const void *left, const void *right, size_t count);
     bool (*scale)(void *out, const void *in, double scale, size_t count);
+    size_t element_bytes;
 } loops;
 
 #define NAME(name) portable_##name
@@ -37,15 +38,6 @@ const char *combine_select(bool portable) {
     return "portable";
 }
 
-size_t dtype_size(dtype type) {
-    static const size_t sizes[DTYPE_COUNT] = {4, 8, 2, 2, 1, 1, 2, 4, 8};
-    return sizes[type];
-}
-
-bool combine_supports(dtype type, operation op) {
-    return (unsigned)type < DTYPE_COUNT && (unsigned)op < OPERATION_COUNT && table[type].pair[op];
-}
-
 bool combine_accepts(const uint8_t *merges, size_t count) {
     size_t depth = 0;
     for (size_t i = 0; i < count; i++) {
@@ -57,29 +49,23 @@ bool combine_accepts(const uint8_t *merges, size_t count) {
 
 bool combine(const reduction *job, size_t start, size_t stop) {
     const loops *loop = &table[job->type];
-    size_t size = dtype_size(job->type);
     _Alignas(64) char scratch[MAX_DEPTH][BLOCK_BYTES];
     const char *stack[MAX_DEPTH] = {NULL};
     bool finite = true;
 
     for (size_t at = start; at < stop; at += BLOCK_BYTES) {
         size_t bytes = stop - at < BLOCK_BYTES ? stop - at : BLOCK_BYTES;
-        size_t count = bytes / size, depth = 0;
+        size_t count = bytes / loop->element_bytes, depth = 0;
         char *result = job->targets[0] + at;
         for (size_t i = 0; i < job->source_count; i++) {
             stack[depth++] = job->sources[i] + at;
             for (unsigned merge = 0; merge < job->merges[i]; merge++) {
                 depth--;
-                /* Only the last operation may write to a target, which can be an unread source. */
-                char *out = depth == 1 && i + 1 == job->source_count ? result : scratch[depth - 1];
-                loop->pair[job->op](out, stack[depth - 1], stack[depth], count);
-                stack[depth - 1] = out;
+                loop->add(scratch[depth - 1], stack[depth - 1], stack[depth], count);
+                stack[depth - 1] = scratch[depth - 1];
             }
         }
-        if (job->scaled && loop->scale)
-            finite &= loop->scale(result, stack[0], job->scale, count);
-        else if (stack[0] != result)
-            memcpy(result, stack[0], bytes);
+        finite &= loop->scale(result, stack[0], job->scale, count);
         for (size_t i = 1; i < job->target_count; i++) memcpy(job->targets[i] + at, result, bytes);
     }
     return finite;

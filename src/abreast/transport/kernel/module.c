@@ -128,19 +128,17 @@ static PyObject *Group_sum(Group *self, PyObject *args) {
                           &spans, &span_bytes, &scale))
         return NULL;
     reduction job = {
-        .op = SUM,
         .sources = (const char *const *)sources,
         .merges = (const uint8_t *)merges,
         .source_count = (size_t)source_bytes / sizeof(char *),
         .targets = (char *const *)targets,
         .target_count = (size_t)target_bytes / sizeof(char *),
-        .scaled = true,
         .scale = scale,
     };
     const span *first = (const span *)spans, *end = first + (size_t)span_bytes / sizeof(span);
     bool valid = job.target_count > 0 && job.source_count == (size_t)merge_count &&
                  combine_accepts(job.merges, job.source_count);
-    for (const span *part = first; part < end; part++) valid &= part->type <= FLOAT16 && part->start <= part->stop;
+    for (const span *part = first; part < end; part++) valid &= part->type < DTYPE_COUNT && part->start <= part->stop;
     if (!valid) return PyErr_Format(PyExc_ValueError, "not a valid reduction");
     if (!begin(self)) return NULL;
 

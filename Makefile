@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/abreast/transport/kernel/*)
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/.installed
+	$(BIN)/abreast train code -n 2
+
+test: $(VENV)/.installed-test
+	$(BIN)/pytest
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.installed
+	$(BIN)/abreast run -n 2 benchmarks/step.py
+	$(BIN)/abreast run -n 4 benchmarks/step.py
+	$(BIN)/python benchmarks/memory.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+$(VENV)/.installed-%: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[$*]'
+	touch $@ $(VENV)/.installed

@@ -1,0 +1,16 @@
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("workers", "cases")
+
+
+@pytest.fixture(autouse=True)
+def own_surroundings(monkeypatch, tmp_path):
+    """No test is part of a job, uses a GPU, writes into the checkout, or reaches the real mirrors."""
+    for name in ("RANK", "WORLD_SIZE", "ABREAST_TRANSPORT"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("XDG_CACHE_HOME", os.fspath(tmp_path / "cache"))
+    monkeypatch.setenv("ABREAST_MNIST_URL", (tmp_path / "no-mirror").as_uri())
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,55 @@
+"""The promise: any number of workers, on any transport, gives the same bits, and they are the right ones."""
+
+from functools import cache
+
+import pytest
+import torch
+from cases import CASES, fingerprint, train, train_plainly
+from workers import agreed, results
+
+
+def every_case():
+    return {name: fingerprint(case) for name, case in CASES.items()}
+
+
+@cache
+def on(workers, transport):
+    return agreed(workers, every_case, transport=transport)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.parametrize("workers", [2, 3, 5])
+def test_weights_buffers_and_metrics_are_identical(workers, transport, name):
+    assert on(workers, transport)[name] == on(1, "auto")[name]
+
+
+TWINNED = [name for name, case in CASES.items() if case.has_plain_twin]
+
+
+@cache
+def beside_plain_loop(exact, transport):
+    def both():
+        torch.set_default_dtype(torch.float64)
+        return {name: (train(CASES[name], shuffle=False, exact=exact), train_plainly(CASES[name])) for name in TWINNED}
+
+    return results(3, both, transport=transport)[2]
+
+
+@pytest.mark.parametrize("name", TWINNED)
+@pytest.mark.parametrize(("exact", "transport"), [(True, "shm"), (False, "shm"), (False, "gloo")])
+def test_float64_matches_a_plain_whole_batch_loop(exact, transport, name):
+    (state, history, _), (plain_state, plain_history) = beside_plain_loop(exact, transport)[name]
+    torch.testing.assert_close(state, plain_state, rtol=0, atol=1e-12)
+    assert history == pytest.approx(plain_history, rel=0, abs=1e-12)
+
+
+@pytest.mark.parametrize("name", ["random augmentation", "random stream", "token loss with ignored targets"])
+@pytest.mark.parametrize(("workers", "loaders"), [(1, 1), (2, 3)])
+def test_loaders_change_nothing(workers, loaders, name):
+    assert agreed(workers, lambda: fingerprint(CASES[name], loaders=loaders)) == on(1, "auto")[name]
+
+
+def test_the_order_of_additions_is_what_keeps_the_bits():
+    case = CASES["23 micro-batches"]
+    assert agreed(3, lambda: fingerprint(case, exact=False)) != on(1, "auto")["23 micro-batches"]
