@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("workers", "cases")
+pytest.register_assert_rewrite("cases", "commands", "workers")
 
 
 @pytest.fixture(autouse=True)

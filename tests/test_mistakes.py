@@ -151,7 +151,7 @@ DISAGREEMENTS = [
     (lambda run: run.batches(X, size=4 + (rank() == 1), micro=2), "the batch size", "4", "5"),
     (lambda run: run.evaluate(X, dict, micro=2 + (rank() == 1)), "micro-batch size", "2", "3"),
     (freeze_on_one, "trainable parameter model.3.weight", "(3, 3)", "missing"),
-    (lambda run: rank() == 1 and run.evaluate(X, dict, micro=2), "out of step", "end of the run", "test_mistakes.py"),
+    (lambda run: rank() == 1 and run.evaluate(X, dict, micro=2), "out of step", "end of the run", "run.evaluate ("),
     (
         lambda run: [list(batch) for batch in run.batches(Streamed(range(rank() == 1, 9)), size=4, micro=2)],
         *("read different samples", "4 samples", "4 samples"),

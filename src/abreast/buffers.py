@@ -92,7 +92,7 @@ class BufferWatch:
     def apply(self, everyones: Sequence[Changes]) -> list[str]:
         """Apply all workers' changes. Returns the buffers on which the micro-batches disagreed."""
         ordered = sorted(everyones, key=lambda changes: changes.number)
-        settled = set()
+        settled: set[str] = set()
         for name in dict.fromkeys(name for changes in ordered for name in changes.calls):
             self._replay(name, [changes for changes in ordered if name in changes.calls])
             settled.update(f"{name}.{key}" for key in (*_STATISTICS, _COUNTER))

@@ -20,7 +20,9 @@ from abreast.seeds import derive
 
 def evaluate(context: Context, feed: Feed, score: Callable[[Any], Mapping[str, torch.Tensor]]) -> dict[str, float]:
     results = _sweep(context, feed, "run.evaluate", score, _totals)
-    return metrics.means((index, *total) for index, totals in enumerate(results) for total in totals)
+    return metrics.means(
+        (index, name, total, count) for index, totals in enumerate(results) for name, total, count in totals
+    )
 
 
 def predict(context: Context, feed: Feed, fn: Callable[[Any], Any]) -> Any:

@@ -5,6 +5,7 @@ The function and its result travel in files that have no name, and so are never 
 """
 
 import json
+import marshal
 import mmap
 import os
 import pickle
@@ -13,6 +14,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from types import CodeType
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -45,7 +47,7 @@ def spawn(fn: Callable[..., T], workers: int, *args: Any) -> T:
     workers = job.check_workers(workers)
     with tempfile.TemporaryFile() as request, tempfile.TemporaryFile() as result, tempfile.TemporaryFile() as report:
         try:
-            cloudpickle.dump((fn, args, sys.argv), request)
+            _Pickler(request).dump((fn, args, sys.argv))
         except (pickle.PicklingError, TypeError) as error:
             raise UsageError(
                 f"The function and its arguments cannot be sent to the workers: {error}. "
@@ -70,6 +72,15 @@ def spawn(fn: Callable[..., T], workers: int, *args: Any) -> T:
         result.seek(0)
         value: T = pickle.load(result)
         return value
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle erases functions' file names, and a traceback could then not show the failing line."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 def _serve(caller: int, workers: int, request: int, result: int, report: int) -> None:

@@ -5,6 +5,7 @@ import mmap
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 
@@ -18,9 +19,6 @@ _DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.flo
 
 class SharedMemory(Transport):
     name = "shm"
-    # Many times faster than JSON, and these peers are the same user's processes.
-    encode = staticmethod(marshal.dumps)
-    decode = staticmethod(marshal.loads)
 
     def __init__(self, membership: Membership, rank: int, workers: int) -> None:
         self.rank = rank
@@ -33,6 +31,13 @@ class SharedMemory(Transport):
 
     def gather(self, message: bytes) -> list[bytes]:
         return self._group.gather(message)
+
+    def encode(self, value: Any) -> bytes:
+        """Many times faster than JSON, and these peers are the same user's processes."""
+        return marshal.dumps(value)
+
+    def decode(self, message: bytes) -> Any:
+        return marshal.loads(message)
 
     def allocate(self, nbytes: int, counts: Sequence[int], device: torch.device) -> list[torch.Tensor]:
         self._segment = self._packed = None
