@@ -73,8 +73,8 @@ def gradients():
         if run.rank == 0:
             bound = 2 + torch.tensor(each).log2()
             print(
-                f"{run.workers} workers, {each} micro-batches each: {ours[2]:.2f} copies at step 3 and {ours[-1]:.2f} at "
-                f"step {STEPS} (bound {bound:.2f}); DDP {ddp[-1]:.2f}; ratio {ours[-1] / ddp[-1]:.2f}"
+                f"{run.workers} workers, {each} micro-batches each: {ours[2]:.2f} copies at step 3 and "
+                f"{ours[-1]:.2f} at step {STEPS} (bound {bound:.2f}); DDP {ddp[-1]:.2f}; ratio {ours[-1] / ddp[-1]:.2f}"
             )
     dist.destroy_process_group()
 

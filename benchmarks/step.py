@@ -4,20 +4,20 @@
 
 All contenders live in the same processes and take turns, so noise and the launcher affect them
 alike. Each has the same model, fused AdamW and one thread a worker, and reads shuffled rows of
-tensors in memory. DDP gets its rows by indexing, which is much faster than its usual DataLoader.
+tensors in memory. Tuned DDP gets its rows by indexing; DDP with its usual DataLoader is shown too.
 """
 
 import argparse
 import statistics
 import time
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import abreast
 from abreast.recipes.mnist.training import network
@@ -30,13 +30,24 @@ LOADS = {
 }
 
 
-def plain_steps(run, build, data, micro, *, ddp):
+def indexed(run, data, micro):
+    for rows in cycle(torch.randperm(len(data))[run.rank :: run.workers].split(micro)):
+        yield [tensor.index_select(0, rows) for tensor in data.tensors]
+
+
+def loaded(data, micro):
+    loader = DataLoader(data, micro, sampler=DistributedSampler(data))
+    for epoch in count():
+        loader.sampler.set_epoch(epoch)
+        yield from loader
+
+
+def plain_steps(build, batches, *, ddp):
     model = build()
     if ddp:
         model = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    for rows in cycle(torch.randperm(len(data))[run.rank :: run.workers].split(micro)):
-        x, y = (tensor.index_select(0, rows) for tensor in data.tensors)
+    for x, y in batches:
         F.cross_entropy(model(x), y).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -55,37 +66,38 @@ def abreast_steps(run, build, data, micro):
         yield
 
 
-def time_turn(run, steps, count):
+def time_turn(run, steps, length):
     """Milliseconds a step, on the slowest worker."""
     run.gather(None)
     began = time.perf_counter()
-    for _ in islice(steps, count):
+    for _ in islice(steps, length):
         pass
-    return max(run.gather(time.perf_counter() - began)) / count * 1e3
+    return max(run.gather(time.perf_counter() - began)) / length * 1e3
 
 
 def measure(name, rounds):
-    build, shape, micro, count = LOADS[name]
+    build, shape, micro, length = LOADS[name]
     with abreast.start(device="cpu", exact=True) as run:
         samples = 100 * micro * run.workers
         data = TensorDataset(torch.randn(samples, *shape), torch.randint(10, (samples,)))
         contenders = {
-            "tuned DDP": plain_steps(run, build, data, micro, ddp=True),
+            "tuned DDP": plain_steps(build, indexed(run, data, micro), ddp=True),
+            "DDP, DataLoader": plain_steps(build, loaded(data, micro), ddp=True),
             "abreast": abreast_steps(run, build, data, micro),
-            "no communication": plain_steps(run, build, data, micro, ddp=False),
+            "no communication": plain_steps(build, indexed(run, data, micro), ddp=False),
         }
         order = list(contenders)
         times = {contender: [] for contender in order}
         for number in range(rounds + 1):
-            for contender in order[number % 3 :] + order[: number % 3]:
-                elapsed = time_turn(run, contenders[contender], count)
+            for contender in order[number % len(order) :] + order[: number % len(order)]:
+                elapsed = time_turn(run, contenders[contender], length)
                 if number:  # The first round warms up.
                     times[contender].append(elapsed)
         if run.rank == 0:
             print(f"\n{name}: {run.workers} workers, {micro} samples each; median (quartiles) of {rounds} rounds")
             for contender, own in times.items():
                 ratios = [ddp / mine for ddp, mine in zip(times["tuned DDP"], own, strict=True)]
-                print(f"  {contender:17} {spread(own)} ms   {spread(ratios)} x DDP's speed")
+                print(f"  {contender:17} {spread(own)} ms   {spread(ratios)} x tuned DDP's speed")
 
 
 def spread(values):
@@ -96,7 +108,7 @@ def spread(values):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--loads", nargs="+", choices=list(LOADS), default=list(LOADS))
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=24)
     arguments = parser.parse_args()
     dist.init_process_group("gloo")
     for load in arguments.loads:

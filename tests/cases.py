@@ -107,6 +107,35 @@ class Codebook(nn.Module):
         return x - self.through_data - self.replaced
 
 
+class Stretching(nn.Module):
+    """As rotary embeddings do, it rebuilds a table for larger inputs, and notes that in a plain attribute."""
+
+    def __init__(self):
+        super().__init__()
+        self.reach = 0.0
+        self.register_buffer("table", torch.ones(9), persistent=False)
+
+    def forward(self, x):
+        if (reach := x.abs().max().item()) > self.reach:
+            self.reach, self.table = reach, torch.full((9,), 1 / reach)
+        assert self.table[0] == torch.tensor(1 / self.reach)
+        return x * self.table
+
+
+class Observer(nn.Module):
+    """As in quantisation-aware training, its buffer takes its shape in the first forward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("largest", torch.zeros(0))
+
+    def forward(self, x):
+        if not self.largest.numel():
+            self.largest.resize_(x.shape[1]).fill_(1)
+        self.largest.lerp_(x.detach().abs().amax(0), 0.1)
+        return x / self.largest.clone()
+
+
 def sentences(count):
     """Dicts of different lengths. A run of them has no target at all, and so a loss of NaN."""
     tokens = [torch.randint(11, (int(length),)) for length in torch.randint(2, 9, (count,))]
@@ -170,6 +199,8 @@ CASES = {
         convolutions, optimizer=lambda parameters: torch.optim.AdamW(parameters, fused=True), has_plain_twin=False
     ),
     "moving-average buffers": Case(lambda: mlp(Codebook()), has_plain_twin=False),
+    "a cache with a plain attribute": Case(lambda: mlp(Stretching()), has_plain_twin=False),
+    "a buffer resized in place": Case(lambda: mlp(Observer()), has_plain_twin=False),
     "mixed dtypes": Case(Mixed, optimizer=lambda parameters: torch.optim.SGD(parameters, 0.1), has_plain_twin=False),
     "bfloat16 autocast": Case(lambda: mlp(nn.Dropout()), precision="bfloat16", has_plain_twin=False),
 }

@@ -178,3 +178,20 @@ def test_predictions_come_in_order_and_keep_their_form(transport):
         assert torch.equal(found["pair"].x, torch.arange(23).bfloat16())
         assert found["pair"].y.tolist() == list(range(23))
         assert found["text"] == list(map(str, range(23)))
+
+
+def test_a_private_generator_is_pointed_out_if_it_is_drawn_from(capsys):
+    class Noisy(list):
+        def __getitem__(self, index):
+            return self.transforms[0].random() if self.noisy else 0.0
+
+    generator, data = torch.Generator(), Noisy(range(4))
+    data.transforms = [np.random.default_rng(0)]
+    for data.noisy, collate, expected in [
+        (False, None, ""),
+        (True, None, "abreast: data.transforms[0]"),
+        (False, lambda samples: torch.rand(1, generator=generator), "abreast: collate's generator"),
+    ]:
+        with abreast.start() as run:
+            list(run.batches(data, size=2, micro=2, collate=collate))
+        assert capsys.readouterr().err.partition(" is a random generator")[0] == expected

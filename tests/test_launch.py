@@ -54,7 +54,7 @@ def test_a_script_runs_as_under_python(target):
     text = """
         import atexit, os, pickle, sys, numpy, torch, torch.distributed as dist
         class Own: ...
-        atexit.register(lambda: print("facts", __name__, sys.argv, sys.path[0], __file__, pickle.dumps(Own)))
+        atexit.register(lambda file: print("facts", __name__, sys.argv, sys.path[0], file, pickle.dumps(Own)), __file__)
         print("draws", torch.rand(()).item(), numpy.random.rand())
         torch.set_num_threads(2)
         torch.ones(500, 500).sum()

@@ -34,6 +34,12 @@ def step_stray(run, model, optimizer):
     loop(run, lambda batch, x: batch.backward(head(model(x)).mean()), torch.optim.SGD(head.parameters()).step)
 
 
+def step_late_stray(run, model, optimizer):
+    scale = torch.ones(1, requires_grad=True)
+    step = torch.optim.SGD([scale]).step
+    loop(run, lambda batch, x: batch.backward(model(x * scale if batch.step > 2 else x).mean()), step, steps=5)
+
+
 def embed(run, **options):
     table = nn.Embedding(3, 2, **options)
     run.attach(table=table)
@@ -63,7 +69,7 @@ MISTAKES = {
     "'loss' is a single number.*reduction": lambda run, m, o: run.evaluate(X, lambda x: {"loss": x.mean()}, micro=2),
     "'n' is a single number": lambda run, m, o: run.evaluate(X, lambda x: {"n": 0.5}, micro=2),
     "Return named tensors": lambda run, m, o: run.evaluate(X, m, micro=2),
-    "single Tensor.*each sample": lambda run, m, o: run.predict(X, torch.sum, micro=2),
+    "output is a single Tensor.*each sample": lambda run, m, o: run.predict(X, torch.sum, micro=2),
     "cannot join.*Pad them": lambda run, m, o: run.predict(X, lambda x: x @ x.T, micro=3),
     "loss has the shape.*mean": lambda run, m, o: loop(run, lambda batch, x: batch.backward(m(x))),
     "weight is -1": lambda run, m, o: loop(run, lambda batch, x: batch.backward(m(x).mean(), -1)),
@@ -79,6 +85,14 @@ MISTAKES = {
     ),
     "Skip a micro-batch with `continue`": lambda run, m, o: leave_early(run, m, lambda: None),
     "not attached.*run.attach": step_stray,
+    "shape .1,. that is not attached": step_late_stray,
+    "with and without a weight": lambda run, m, o: loop(
+        run, lambda batch, x: [batch.backward(m(x).mean(), weight) for weight in (5, None)]
+    ),
+    "list of 2 tensors.*Return a tuple": lambda run, m, o: run.predict(X, lambda x: [x, x], micro=4),
+    "cannot join a NoneType and a Tensor": lambda run, m, o: run.predict(
+        X, lambda x: x if len(x) < 3 else None, micro=3
+    ),
     "unfrozen inside": unfreeze_inside,
     "table.weight has a sparse gradient.*sparse=False": lambda run, m, o: embed(run, sparse=True),
     "table.weight was changed inside": lambda run, m, o: embed(run, max_norm=0.1),

@@ -159,7 +159,7 @@ def test_a_wrong_download_is_not_kept(mirror):
 
 def test_offline_it_says_what_to_fetch_and_where_to_put_it(tmp_path):
     said = run(*ABREAST, "train", "mnist", "-n", 2, status=1).stderr
-    assert [said.count(f"{name}.gz") for name in files.NAMES] == [1] * 4
+    assert [said.count(f"{name}.gz\n") for name in files.NAMES] == [1] * 4
     assert f"put them in {tmp_path}/cache/abreast/mnist" in said
     assert "Traceback" not in said
 

@@ -173,7 +173,8 @@ def test_a_skipped_micro_batch_counts_for_nothing_and_hangs_nobody():
 @pytest.mark.parametrize("fault", ["no weight", "not finite"])
 def test_all_workers_skip_a_useless_update_together(fault):
     def work():
-        with training() as (run, model, optimizer, data), contextlib.redirect_stderr(io.StringIO()) as said:
+        build = mlp if fault == "no weight" else lambda: mlp(nn.BatchNorm1d(9))
+        with training(build) as (run, model, optimizer, data), contextlib.redirect_stderr(io.StringIO()) as said:
             changed = []
             for batch in run.batches(data, size=12, micro=3, epochs=3, shuffle=False):
                 before = bits(model.state_dict())

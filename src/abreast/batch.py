@@ -55,7 +55,7 @@ class Batch:
         """Back-propagate `loss`, a mean over `weight` items: by default, the micro-batch's samples.
 
         A weight of 0 contributes nothing, even if the loss is NaN. If a micro-batch has several
-        calls, those without a weight add up, as in plain PyTorch, and each with one brings its own items.
+        calls, losses without a weight add up, as in plain PyTorch; with weights, each brings its own items.
         """
         self._current("batch.backward").backward(loss, weight, retain_graph)
 
@@ -104,7 +104,8 @@ class _Pass:
         self._buffers = BufferWatch(contents)
         self._tally = metrics.Tally()
         self._weights: list[float] = []
-        self._samples_counted = False
+        self._by_samples: bool | None = None
+        """How the current micro-batch's losses are weighted, once it has one."""
         # Weights go into the backward pass in this unit, which keeps float16 in range and rounds nothing.
         self._unit = 1.0 / (1 << portion.global_samples.bit_length())
 
@@ -112,7 +113,7 @@ class _Pass:
         context, device = self._context, self._context.device
         try:
             for micro, merges in zip(self._portion.micro_batches, self._merges, strict=True):
-                self._micro, self._samples_counted = micro, False
+                self._micro, self._by_samples = micro, None
                 reseed(derive(self._seed, self._number, micro.number), device)
                 data = micro.data if device is CPU else move(micro.data, device)
                 with autocast(device, context.precision):
@@ -133,15 +134,18 @@ class _Pass:
         if not context.slots.parameters:
             raise UsageError("Nothing trainable is attached. Call run.attach(model=model) before the loop.")
         items = self._micro.samples if weight is None else metrics.as_weight(weight)
-        new_items = weight is not None or not self._samples_counted
-        self._samples_counted |= weight is None
+        if self._by_samples not in (None, weight is None):
+            raise UsageError(
+                "batch.backward was called with and without a weight in one micro-batch, but a gradient has one "
+                "denominator. Add the losses and call it once, or give each its own `for ... in batch` loop."
+            )
+        new_items, self._by_samples = not self._by_samples, weight is None
         self._tally.add(self._micro.number, "loss", loss, items, counted=new_items)
         if not items:
             return
         if new_items:
             self._weights.append(items)
-        if context.at_checkup:
-            context.guard.find_strays(loss)
+        context.guard.find_strays(loss, at_checkup=context.at_checkup)
         with autocast(context.device, context.precision, enabled=False):
             self._gradients.backward(loss, items * self._unit, retain_graph)
 
@@ -169,16 +173,16 @@ class _Pass:
             used |= int(mask, 16)
         total = math.fsum(weight for theirs in weights for weight in theirs)  # Exact, so in any order.
         finite = self._gradients.finish(used, int(earliers[0], 16), 1 / (total * self._unit) if total else 0.0)
-        context.guard.note_gradient(step, context.slots.parameters, known_finite=finite)
-        if any(changed):
+        # What spoilt the gradient would spoil running statistics for good.
+        if context.guard.note_gradient(step, context.slots.parameters, known_finite=finite) and any(changed):
             self._merge_buffers(activity)
         return metrics.means(entry for theirs in entries for entry in theirs)
 
     def _merge_buffers(self, activity: str) -> None:
         everyones = self._context.transport.exchange_objects(activity, self._buffers.changes)
-        if disputed := self._buffers.apply([changes for theirs in everyones for changes in theirs]):
+        if merged := self._buffers.apply([changes for theirs in everyones for changes in theirs]):
             self._context.notices.once(
                 "buffers",
-                f"micro-batches change the buffer {disputed[0]} in different ways; such buffers take the mean of "
-                "their results, or the last result if they are not floating-point",
+                f"forward passes change the buffer {merged[0]}; every micro-batch starts from the same value, and "
+                "the buffer then takes the mean of their results (the last result, if it is not floating-point)",
             )

@@ -27,6 +27,8 @@ class Changes(NamedTuple):
     values: dict[str, tuple[torch.dtype, tuple[int, ...], bytes]]
     calls: dict[str, tuple[int, float | None]]
     """How often each normalisation layer updated its statistics, and with what momentum."""
+    notes: dict[str, dict[str, Any]]
+    """By buffer: the plain attributes that its module changed with it, such as the length of a cache."""
 
 
 class _Watched(NamedTuple):
@@ -34,6 +36,7 @@ class _Watched(NamedTuple):
     key: str
     tensor: torch.Tensor
     start: torch.Tensor
+    attributes: dict[str, Any]
 
 
 class BufferWatch:
@@ -45,7 +48,8 @@ class BufferWatch:
         self._norms: dict[str, _NormBase] = {}
         for name, (module, key) in contents.buffers.items():
             if (buffer := module._buffers[key]) is not None and buffer.layout == torch.strided:
-                self._watched[name] = _Watched(module, key, buffer, buffer.detach().clone())
+                attributes = {} if isinstance(module, _NormBase) else dict(vars(module))
+                self._watched[name] = _Watched(module, key, buffer, buffer.detach().clone(), attributes)
                 if key == _COUNTER and isinstance(module, _NormBase):
                     self._norms[name.removesuffix(f".{_COUNTER}")] = module
         # Unlike BatchNorm, InstanceNorm does not count its updates.
@@ -63,22 +67,24 @@ class BufferWatch:
 
     def record(self, number: int, samples: int) -> None:
         """Note what the micro-batch changed, and undo it."""
-        if changed := self.restore():
+        changed, notes = self.restore()
+        if changed:
             calls = {}
             for name, norm in self._norms.items():
                 counter = f"{name}.{_COUNTER}"
                 counted = int(changed[counter] - self._watched[counter].start) if counter in changed else 0
                 if times := self._calls.pop(norm, counted):
                     calls[name] = times, norm.momentum if counted else norm.momentum or 0.0
-            self.changes.append(Changes(number, samples, {name: _pack(new) for name, new in changed.items()}, calls))
+            values = {name: _pack(new) for name, new in changed.items()}
+            self.changes.append(Changes(number, samples, values, calls, notes))
 
-    def restore(self) -> dict[str, torch.Tensor]:
-        """Put the starting values back, and return those that had changed.
+    def restore(self) -> tuple[dict[str, torch.Tensor], dict[str, dict[str, Any]]]:
+        """Put the starting values back, and return the buffers that had changed, and their notes.
 
         Values are compared, since BatchNorm and writes through `.data` leave no other trace.
         """
         changed = {}
-        for name, (module, key, tensor, start) in list(self._watched.items()):
+        for name, (module, key, tensor, start, _) in list(self._watched.items()):
             current = module._buffers.get(key)
             resized = current is None or current.shape != start.shape or current.dtype != start.dtype
             if current is None or (resized and key in module._non_persistent_buffers_set):
@@ -87,27 +93,29 @@ class BufferWatch:
                 changed[name] = current.detach().clone()
                 module._buffers[key] = tensor
                 _assign(tensor, start)
-        return changed
+        notes = {name: noted for name in changed if (noted := _new_numbers(self._watched[name]))}
+        for name, noted in notes.items():
+            watched = self._watched[name]
+            vars(watched.module).update({key: watched.attributes[key] for key in noted})
+        return changed, notes
 
     def apply(self, everyones: Sequence[Changes]) -> list[str]:
-        """Apply all workers' changes. Returns the buffers on which the micro-batches disagreed."""
+        """Apply all workers' changes. Returns the buffers that no exact rule covers."""
         ordered = sorted(everyones, key=lambda changes: changes.number)
         settled: set[str] = set()
         for name in dict.fromkeys(name for changes in ordered for name in changes.calls):
             self._replay(name, [changes for changes in ordered if name in changes.calls])
             settled.update(f"{name}.{key}" for key in (*_STATISTICS, _COUNTER))
-        disputed = []
+        merged = []
         for name, watched in self._watched.items():
             if name not in settled and (having := [changes for changes in ordered if name in changes.values]):
-                packed = [changes.values[name] for changes in having]
-                merged = _unpack(packed[-1])
-                if len(set(packed)) > 1:
-                    disputed.append(name)
-                    if merged.is_floating_point() and len({shape for _, shape, _ in packed}) == 1:
-                        total = sum(_unpack(each.values[name]).double() * each.samples for each in having)
-                        merged = torch.div(total, sum(each.samples for each in having)).to(merged.dtype)
-                _assign(watched.tensor, merged)
-        return disputed
+                if name in having[-1].notes:  # A mean would not fit the attributes.
+                    vars(watched.module).update(having[-1].notes[name])
+                    having = having[-1:]
+                _assign(watched.tensor, _mean(name, having))
+                if len(having) > 1:
+                    merged.append(name)
+        return merged
 
     def _replay(self, norm: str, ordered: Sequence[Changes]) -> None:
         """End as one process would that saw the micro-batches in order.
@@ -135,6 +143,26 @@ class BufferWatch:
             self._watched[name].tensor.data.copy_(running)
         if not isinstance(self._norms[norm], _InstanceNorm):
             counter.tensor.data.add_(sum(changes.calls[norm][0] for changes in ordered))
+
+
+def _mean(name: str, having: Sequence[Changes]) -> torch.Tensor:
+    packed = [changes.values[name] for changes in having]
+    last = _unpack(packed[-1])
+    if len(set(packed)) == 1 or not last.is_floating_point() or len({shape for _, shape, _ in packed}) > 1:
+        return last
+    total = sum(_unpack(changes.values[name]).double() * changes.samples for changes in having)
+    return torch.div(total, sum(changes.samples for changes in having)).to(last.dtype)
+
+
+def _new_numbers(watched: _Watched) -> dict[str, Any]:
+    def is_number(value: object) -> bool:
+        return isinstance(value, int | float) or (
+            isinstance(value, torch.Tensor) and not value.dim() and not value.grad_fn
+        )
+
+    now = vars(watched.module)
+    changed = (key for key, old in watched.attributes.items() if now.get(key) is not old and key != "training")
+    return {key: now[key] for key in changed if is_number(now.get(key))}
 
 
 def _identical(first: torch.Tensor, second: torch.Tensor) -> bool:

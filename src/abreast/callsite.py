@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 PACKAGE = os.path.dirname(__file__) + os.sep
 _RECIPES = PACKAGE + "recipes" + os.sep
+_GENERATED = ("<frozen", "<string>")
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 
 
@@ -17,7 +18,7 @@ def is_own(filename: str) -> bool:
 
 def blame(stack: Sequence[traceback.FrameSummary]) -> traceback.FrameSummary | None:
     """The innermost frame of the user's code, or failing that of a library other than this one."""
-    outside = [frame for frame in stack if not is_own(frame.filename) and not frame.filename.startswith("<frozen")]
+    outside = [frame for frame in stack if not is_own(frame.filename) and not frame.filename.startswith(_GENERATED)]
     users = [frame for frame in outside if not frame.filename.startswith(_LIBRARIES)]
     candidates = users or outside
     return candidates[-1] if candidates else None

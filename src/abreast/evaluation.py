@@ -30,9 +30,9 @@ def predict(context: Context, feed: Feed, fn: Callable[[Any], Any]) -> Any:
 
 
 def _sweep(
-    context: Context, feed: Feed, call: str, fn: Callable[[Any], Any], condense: Callable[[Any], Any]
+    context: Context, feed: Feed, call: str, fn: Callable[[Any], Any], condense: Callable[[Any, int], Any]
 ) -> list[Any]:
-    """`condense(fn(micro_batch))` for every micro-batch, in order, on every worker."""
+    """`condense(fn(micro_batch), samples)` for every micro-batch, in order, on every worker."""
     device, contents = context.device, context.attached.contents()
     results, samples, fingerprint = [], 0, ""
     with (
@@ -48,7 +48,7 @@ def _sweep(
                 reseed(derive(feed.seed, "forward", index), device)
                 with autocast(device, context.precision):
                     output = fn(micro.data if device is CPU else move(micro.data, device))
-                results.append((index, condense(output)))
+                results.append((index, condense(output, micro.samples)))
                 buffers.restore()
             samples += portion.global_samples
             fingerprint = digest((fingerprint, portion.fingerprint))
@@ -73,7 +73,7 @@ def _eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
                 module.train(mode)
 
 
-def _totals(scores: Any) -> list[tuple[str, float, float]]:
+def _totals(scores: Any, _samples: int) -> list[tuple[str, float, float]]:
     if not isinstance(scores, Mapping):
         raise UsageError(
             f"The score function returned a {type(scores).__name__}. "
@@ -82,7 +82,7 @@ def _totals(scores: Any) -> list[tuple[str, float, float]]:
     totals = []
     for name, values in scores.items():
         try:
-            values = torch.as_tensor(values)
+            values = torch.as_tensor(values.copy() if isinstance(values, np.ndarray) else values)
         except (TypeError, ValueError, RuntimeError):
             raise UsageError(f"The score {name!r} is a {type(values).__name__}. Return a tensor of numbers.") from None
         if values.dim() == 0:
@@ -94,26 +94,33 @@ def _totals(scores: Any) -> list[tuple[str, float, float]]:
     return totals
 
 
-def _kept(output: Any) -> Any:
+def _kept(output: Any, samples: int, path: str = "output") -> Any:
     """A copy on the CPU: a view would keep, and send, all that it is a view of."""
     if isinstance(output, Mapping):
-        return {name: _kept(part) for name, part in output.items()}
+        return {name: _kept(part, samples, f"{path}[{name!r}]") for name, part in output.items()}
     if isinstance(output, tuple):
-        return _like(output, [_kept(part) for part in output])
+        return _like(output, [_kept(part, samples, f"{path}[{at}]") for at, part in enumerate(output)])
     if isinstance(output, list):
+        if len(output) not in (0, samples) and all(getattr(part, "shape", ())[:1] == (samples,) for part in output):
+            raise UsageError(
+                f"In run.predict, {path} is a list of {len(output)} tensors, but a list stands for one entry for each "
+                "sample. Return a tuple, to have each of them concatenated."
+            )
         return [item.to(CPU, copy=True) if isinstance(item, torch.Tensor) else move(item, CPU) for item in output]
     if isinstance(output, torch.Tensor | np.ndarray) and output.ndim:
         return output.to(CPU, copy=True) if isinstance(output, torch.Tensor) else output.copy()
     if output is None:
         return None
     raise UsageError(
-        f"The function given to run.predict returned a single {type(output).__name__} for a whole micro-batch. "
+        f"In run.predict, {path} is a single {type(output).__name__} for a whole micro-batch. "
         "Return a tensor or a list with one entry for each sample, or a tuple or dict of those."
     )
 
 
 def _join(parts: Sequence[Any]) -> Any:
     first = parts[0]
+    if len(forms := sorted({_form(part) for part in parts})) > 1:
+        raise UsageError(f"run.predict cannot join {forms[0]} and {forms[1]}. Return one form for every micro-batch.")
     if first is None:
         return None
     if isinstance(first, dict):
@@ -128,6 +135,12 @@ def _join(parts: Sequence[Any]) -> Any:
             "Pad them to one shape, or return list(output) to get a list with one tensor for each sample."
         )
     return torch.cat(list(parts)) if isinstance(first, torch.Tensor) else np.concatenate(parts)
+
+
+def _form(part: Any) -> str:
+    if isinstance(part, dict):
+        return f"a dict of {sorted(map(str, part))}"
+    return f"a tuple of {len(part)}" if isinstance(part, tuple) else f"a {type(part).__name__}"
 
 
 def _like(example: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch.optim import Optimizer
@@ -26,35 +27,45 @@ class StepGuard:
         self._not_finite_in_a_row = 0
         self._notices = notices
         self._attached = attached
-        self._strays: dict[int, torch.Tensor] = {}
+        self._strays: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+        self._known: WeakSet[Optimizer] = WeakSet()
+        self._suspects: WeakSet[Optimizer] = WeakSet()
         self._hook = register_optimizer_step_pre_hook(self._before_step)
 
     def close(self) -> None:
         self._hook.remove()
 
-    def find_strays(self, loss: torch.Tensor) -> None:
-        """Remember what the loss depends on that is not attached. That is fine until it is stepped."""
-        attached = {id(parameter) for parameter in self._attached.contents().parameters.values()}
+    def find_strays(self, loss: torch.Tensor, *, at_checkup: bool) -> None:
+        """Remember what the loss depends on that is not attached. That is fine until it is stepped.
+
+        It walks the whole graph, so it is rare unless some optimizer is known to hold such a tensor.
+        """
+        if not at_checkup and not self._suspects:
+            return
+        attached = self._attached_ids()
         self._strays.update((id(leaf), leaf) for leaf in _leaves(loss) if id(leaf) not in attached)
 
-    def note_gradient(self, step: int, parameters: list[torch.Tensor], *, known_finite: bool) -> None:
+    def note_gradient(self, step: int, parameters: list[torch.Tensor], *, known_finite: bool) -> bool:
+        """Returns whether it is finite."""
         if known_finite or _all_finite(parameters):
             self._not_finite_in_a_row = 0
-            return
+            return True
         self._not_finite_in_a_row += 1
-        self._notices.once("not finite", f"the gradient of step {step} is not finite; all workers skip such updates")
+        self._notices.once("not finite", f"the gradient of step {step} is not finite; optimizers skip such updates")
         if self._not_finite_in_a_row >= MOST_NOT_FINITE:
             raise UsageError(
                 f"The gradient has not been finite {MOST_NOT_FINITE} times in a row, up to step {step}, so nothing "
                 "is being learnt. Lower the learning rate, and look for NaN in the data and the loss."
             )
+        return False
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if not (self.inside_loop or self.left_early or self._not_finite_in_a_row or self._strays):
+        known = optimizer in self._known
+        if known and not (self.inside_loop or self.left_early or self._not_finite_in_a_row or self._strays):
             return
         stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         if self.inside_loop or self.left_early:
-            if self._any_attached(stepped):
+            if not self._attached_ids().isdisjoint(map(id, stepped)):
                 raise UsageError(
                     LEFT_EARLY
                     if self.left_early
@@ -62,19 +73,23 @@ class StepGuard:
                     "complete. Call it once, after that loop."
                 )
             return
+        if not known:
+            self._known.add(optimizer)
+            if not self._attached_ids().issuperset(map(id, stepped)):
+                self._suspects.add(optimizer)
         for parameter in stepped:
-            if self._strays.pop(id(parameter), None) is not None and not self._any_attached([parameter]):
+            if self._strays.pop(id(parameter), None) is not None and id(parameter) not in self._attached_ids():
                 raise UsageError(
                     f"This {type(optimizer).__name__} updates a parameter of shape {tuple(parameter.shape)} that is "
-                    "not attached, so its gradient is this worker's alone. Pass its module to run.attach."
+                    "not attached, so its gradient is this worker's alone. Pass it, or its module, to run.attach."
                 )
         # Decided here and not at the reduction, so that users can still see or mend the gradient.
         if self._not_finite_in_a_row and not _all_finite(stepped):
             for parameter in stepped:
                 parameter.grad = None
 
-    def _any_attached(self, parameters: list[torch.Tensor]) -> bool:
-        return not set(map(id, parameters)).isdisjoint(map(id, self._attached.contents().parameters.values()))
+    def _attached_ids(self) -> set[int]:
+        return set(map(id, self._attached.contents().parameters.values()))
 
 
 def _all_finite(parameters: list[torch.Tensor]) -> bool:
@@ -88,5 +103,5 @@ def _leaves(loss: torch.Tensor) -> Iterator[torch.Tensor]:
         if node is not None and node not in seen:
             seen.add(node)
             waiting.extend(following for following, _ in node.next_functions)
-            if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
+            if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
                 yield leaf

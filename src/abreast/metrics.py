@@ -46,6 +46,8 @@ def means(entries: Iterable[Entry]) -> dict[str, float]:
 
 
 def as_number(name: str, value: Any) -> float:
+    if isinstance(value, list) and len(value) == 1:  # Such as a scheduler's get_last_lr().
+        value = value[0]
     if isinstance(value, torch.Tensor | np.ndarray):
         if math.prod(value.shape) != 1:
             raise UsageError(

@@ -41,7 +41,8 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def host_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
-    return as_bytes(tensor).cpu().numpy()
+    """Not through `Tensor.numpy`, after which the user's tensor could never be resized again."""
+    return np.from_dlpack(as_bytes(tensor).cpu()).view(np.uint8)
 
 
 def digest(value: Any) -> str:

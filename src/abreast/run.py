@@ -248,6 +248,7 @@ class Run:
             seed=seed,
             rank=self.rank,
             workers=self.workers,
+            notices=self._context.notices,
             **options,
         )
         facts = {

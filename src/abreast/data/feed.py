@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from abreast.data.generators import private_states
 from abreast.data.sources import Collate, Cut, open_source
 from abreast.device import thread_count
-from abreast.errors import UsageError, require_integer
+from abreast.errors import Notices, UsageError, require_integer
 from abreast.plan import make_plan
 from abreast.seeds import derive
 
@@ -45,6 +46,7 @@ class Feed:
     seed: int
     rank: int
     workers: int
+    notices: Notices
     loaders: int = 0
     shuffle: bool = False
     epochs: int | None = 1
@@ -86,9 +88,10 @@ class Feed:
             with one_thread():
                 if (found := next(cuts, None)) is None:
                     return
-                portion = self._load(*found) if step % turns == turn else None
-            if portion is not None:
-                yield portion
+                if step % turns != turn:
+                    continue
+                portion = self._load_watchfully(*found) if step == self.rank == 0 else self._load(*found)
+            yield portion
 
     def _cuts(self) -> Iterator[tuple[int, int, Cut]]:
         for epoch in count() if self.epochs is None else range(self.epochs):
@@ -100,6 +103,19 @@ class Feed:
             cuts = self.source.cut(self.size, self.micro, derive(self.seed, "epoch", epoch), self.shuffle)
             for number, cut in enumerate(cuts):
                 yield epoch, number * self.size, cut
+
+    def _load_watchfully(self, epoch: int, position: int, cut: Cut) -> Portion:
+        # Every worker reads all of a stream, so a generator in one does no harm.
+        owners = {"collate": self.collate, "data": self.data if self.source.length else None}
+        before = private_states(owners)
+        portion = self._load(epoch, position, cut)
+        if drawn := [path for path, state in private_states(owners).items() if state != before.get(path)]:
+            self.notices.once(
+                "generator",
+                f"{drawn[0]} is a random generator of its own, so results will depend on the number of workers "
+                "unless it is seeded for each sample; draw from the global one of torch, NumPy or random instead",
+            )
+        return portion
 
     def _load(self, epoch: int, position: int, cut: Cut) -> Portion:
         micro_batches = -(-len(cut.items) // self.micro)

@@ -11,7 +11,7 @@ import torch
 
 from abreast import callsite
 from abreast.errors import MismatchError, show_sides
-from abreast.nested import as_bytes
+from abreast.nested import as_bytes, host_bytes
 from abreast.plan import Plan
 
 
@@ -100,7 +100,7 @@ class Transport(ABC):
         """Overwrite `tensor` with rank 0's, a bounded piece at a time."""
         dense = tensor.detach().contiguous()
         for piece in as_bytes(dense).split(1 << 22):
-            received = self.gather(piece.cpu().numpy().tobytes() if self.rank == 0 else b"")[0]
+            received = self.gather(host_bytes(piece).tobytes() if self.rank == 0 else b"")[0]
             if self.rank and received:
                 piece.copy_(torch.frombuffer(bytearray(received), dtype=torch.uint8))
         if self.rank and dense.data_ptr() != tensor.data_ptr():
