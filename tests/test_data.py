@@ -1,6 +1,7 @@
 """Which samples arrive, in what form; and evaluation over all of them."""
 
 import math
+import os
 import random
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
@@ -195,3 +196,40 @@ def test_a_private_generator_is_pointed_out_if_it_is_drawn_from(capsys):
         with abreast.start() as run:
             list(run.batches(data, size=2, micro=2, collate=collate))
         assert capsys.readouterr().err.partition(" is a random generator")[0] == expected
+
+
+def through_loader(collate):
+    with abreast.start() as run:
+        return [x for batch in run.batches([0], size=1, micro=1, collate=collate, loaders=1) for x in batch]
+
+
+def test_loaders_keep_the_layout_of_tensors_and_leave_the_rest_of_a_view_behind():
+    def work():
+        whole = torch.randn(1000, 1000)
+        sent = [
+            whole[500, 3:9],
+            whole[7:9, :4].T,
+            whole[0, 0].expand(2, 2),
+            whole[:0],
+            whole[1].bfloat16(),
+            whole[2] > 0,
+        ]
+        (received,) = through_loader(lambda _: sent)
+        torch.testing.assert_close(received, sent, rtol=0, atol=0)
+        assert [(t.stride(), t.data_ptr() % 64) for t in received] == [(t.stride(), t.data_ptr() % 64) for t in sent]
+        return received[0].untyped_storage().nbytes()
+
+    assert agreed(1, work) < 100
+
+
+@pytest.mark.parametrize(
+    ("collate", "kind", "message"),
+    [
+        (lambda samples: {}["label"], KeyError, "In a loader process"),
+        (lambda samples: (sample for sample in samples), TypeError, "cannot pickle"),
+        (lambda samples: os._exit(3), abreast.AbreastError, "ended with status 3"),
+    ],
+)
+def test_a_loaders_failure_reaches_the_loop(collate, kind, message):
+    with pytest.raises(kind, match=message):
+        results(1, through_loader, collate)

@@ -77,6 +77,7 @@ def test_a_script_runs_as_under_python(target):
         ("1 / 0", 1, ["rank 1 failed", 'train.py", line 4', "ZeroDivisionError"]),
         ("os.kill(os.getpid(), 9)", 137, ["rank 1 was killed by SIGKILL"]),
         ("os._exit(3)", 3, ["rank 1 exited with status 3"]),
+        ("raise SystemExit(3)", 3, ["rank 1 exited with status 3"]),
         ("run.batches([], size=1, micro=1)", 1, ["rank 1 stopped at train.py:4: The data set is empty"]),
         ("run.attach()", 1, ["out of step", "rank 1: run.attach (train.py:4)", "run.gather (train.py:5)"]),
     ],
@@ -92,6 +93,19 @@ def test_a_failure_is_told_once(fault, status, expected):
     said = run(*ABREAST, "run", "-n", 3, script(text), status=status).stderr
     assert [said.count(part) for part in ["abreast: ", *expected]] == [1] * (len(expected) + 1), said
     assert "abreast/launch" not in said
+
+
+def test_a_worker_that_never_starts_is_named_and_its_children_are_ended():
+    text = """
+        import os, subprocess, abreast
+        if os.environ["RANK"] == "1":
+            subprocess.Popen(["sleep", "600"])
+        else:
+            with abreast.start():
+                pass
+    """
+    said = run(*ABREAST, "run", "-n", 2, script(text), status=1, timeout=90).stderr  # `sleep` holds the pipes.
+    assert said.startswith("abreast: Rank 1 exited without calling abreast.start")
 
 
 @pytest.mark.parametrize(

@@ -68,8 +68,6 @@ def test_a_small_dev_shm_hinders_neither_gradients_nor_loaders():
     small = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=4k tmpfs /dev/shm && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*small, "true"], capture_output=True).returncode:
         pytest.skip("needs the right to make a mount namespace")
-    # Queues need a page for each semaphore, so a little room is left.
-    small[4] = small[4].replace("4k", "256k")
     Path("wide.py").write_text(
         "import abreast, torch\n"
         "with abreast.start() as run:\n"

@@ -394,3 +394,19 @@ def test_gradient_memory_is_bounded_and_flat():
     by_step = [sum(step) / 3 for step in zip(*results(3, work), strict=True)]
     assert 1 < max(by_step) <= 2 + math.log2(4)
     assert abs(by_step[-1] - by_step[1]) < 0.9
+
+
+def test_a_gradient_that_is_kept_is_not_overwritten():
+    def work():
+        with abreast.start() as run:
+            weight, kept = torch.ones(1, requires_grad=True), []
+            run.attach(weight=weight)
+            for batch in run.batches(torch.tensor([1.0, 1, 2, 2]), size=2, micro=1, shuffle=False):
+                for x in batch:
+                    batch.backward((weight * x).sum())
+                    batch.add(**{np.str_("x"): x})
+                kept.append(weight.grad)
+                weight.grad = None
+            return torch.cat(kept).tolist(), batch.means
+
+    assert on_any_number(work) == ([1, 2], {"loss": 2, "x": 2})

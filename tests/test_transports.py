@@ -173,6 +173,8 @@ def test_a_killed_worker_ends_the_others_even_while_its_child_lives(transport):
 def test_the_others_hear_why_a_worker_failed(transport):
     def work():
         with abreast.start() as run:
+            batches = run.batches(range(99_999), size=3, micro=1, loaders=1)  # Its loader has copies of the sockets.
+            next(batches)
             if run.rank == 2:
                 raise KeyError("label")
             run.gather(None)

@@ -70,7 +70,6 @@ def rank():
 
 def _work(job, environment, sender):
     os.environ.update({name: str(value) for name, value in environment.items()})
-    multiprocessing.set_start_method("fork", force=True)  # For loaders, as in an ordinary script.
     try:
         fn, args = cloudpickle.loads(job)
         outcome = fn(*args)

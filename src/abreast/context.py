@@ -1,10 +1,13 @@
 """The parts of a run that its batches and evaluations work with."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from weakref import WeakSet
 
 import torch
 
 from abreast.attached import Attached
+from abreast.data import Feed, Portion, portions
 from abreast.errors import MismatchError, Notices, UsageError, show_sides
 from abreast.gradients import Slots
 from abreast.guard import StepGuard
@@ -24,11 +27,20 @@ class Context:
         self.guard = StepGuard(self.attached, self.notices)
         self.step = 0
         self.closed = False
+        self._streams: WeakSet[Generator[Portion, None, None]] = WeakSet()
 
     def close(self, error: BaseException | None) -> None:
         self.closed = True
         self.guard.close()
         self.transport.close(error)
+        # Loaders hold copies of Gloo's sockets, and the others learn of this only when all are closed.
+        for stream in list(self._streams):
+            stream.close()
+
+    def open_stream(self, feed: Feed) -> closing[Generator[Portion, None, None]]:
+        """The feed's portions. Its loaders end with the run at the latest."""
+        self._streams.add(stream := portions(feed))
+        return closing(stream)
 
     def require_together(self, call: str) -> None:
         """`call` involves all workers, so it cannot stand where they go separate ways."""

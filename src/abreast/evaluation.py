@@ -11,7 +11,7 @@ from torch import nn
 from abreast import metrics
 from abreast.buffers import BufferWatch
 from abreast.context import Context, require_same_stream
-from abreast.data import Feed, portions
+from abreast.data import Feed
 from abreast.device import CPU, autocast, preserved_randomness, reseed
 from abreast.errors import UsageError
 from abreast.nested import digest, move
@@ -40,7 +40,7 @@ def _sweep(
         _eval_mode(list(contents.modules.values())),
         torch.no_grad(),
         closing(BufferWatch(contents)) as buffers,
-        closing(portions(feed)) as stream,
+        context.open_stream(feed) as stream,
     ):
         for portion in stream:
             for micro in portion.micro_batches:

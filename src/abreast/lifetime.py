@@ -1,4 +1,4 @@
-"""Ties a process's life to its parent's."""
+"""Keeps a job's processes from outliving it."""
 
 import ctypes
 import os
@@ -6,6 +6,7 @@ import signal
 import sys
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def die_with_parent(parent: int) -> None:
@@ -14,3 +15,9 @@ def die_with_parent(parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         if os.getppid() != parent:  # It ended before the request.
             os._exit(1)
+
+
+def adopt_orphans() -> None:
+    """Have a dead child's children become this process's, so that it can still find and end them."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))

@@ -26,7 +26,8 @@ class Tally:
             value = value.item() if value.is_cpu else value.detach().clone()
         else:
             value = as_number(name, value)
-        self._values.append((index, name, value, weight, counted))
+        # str.__str__ makes plain text of NumPy's strings and of enums.
+        self._values.append((index, str.__str__(name), value, weight, counted))
 
     def entries(self) -> list[Entry]:
         return [

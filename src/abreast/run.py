@@ -11,7 +11,7 @@ import torch
 from abreast import evaluation, metrics
 from abreast.batch import Batch
 from abreast.context import Context
-from abreast.data import Feed, portions
+from abreast.data import Feed
 from abreast.data.sources import Collate
 from abreast.device import PRECISIONS, choose_device, preserved_randomness, reseed, thread_count
 from abreast.errors import UsageError, require_integer
@@ -161,7 +161,7 @@ class Run:
             if progress is not None:
                 progress.begin(feed.total_steps)
                 cleanup.callback(progress.close)
-            for number, portion in enumerate(cleanup.enter_context(closing(portions(feed)))):
+            for number, portion in enumerate(cleanup.enter_context(context.open_stream(feed))):
                 context.require_together("run.batches")
                 if context.step and context.at_checkup:
                     context.attached.look_for_drift(f"before step {context.step}")
@@ -175,6 +175,7 @@ class Run:
                 if context.guard.left_early or context.guard.inside_loop:
                     raise UsageError(LEFT_EARLY)
                 context.step += not batch._passes
+        context.require_together("run.batches")
         # Loading has drawn on this worker's generators, or on a loader's.
         reseed(derive(feed.seed, "end"), context.device)
 

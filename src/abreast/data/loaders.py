@@ -1,21 +1,35 @@
-"""Prefetching: the same portions, made ahead of time by other processes."""
+"""Prefetching: the same portions, made ahead of time by other processes.
 
+torch's DataLoader passes tensors through /dev/shm, which containers keep small and a kill leaves
+littered; it hangs on what it cannot pickle, and takes seconds to stop. These loaders use pipes.
+"""
+
+import io
+import multiprocessing
 import os
 import pickle
-import shutil
-import warnings
-from collections.abc import Generator, Iterator
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Generator
+from itertools import cycle
+from multiprocessing.connection import Connection
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from torch.utils.data._utils import worker as torch_worker
 
 from abreast.data.feed import Feed, Portion
 from abreast.errors import AbreastError
-from abreast.lifetime import die_with_parent
+from abreast.nested import host_bytes
 
-_ROOMY_BYTES = 1 << 30
+_ALIGNMENT = 64
+
+
+class LoaderError(AbreastError, RuntimeError):
+    """A loader process ended without a word, or with an error that cannot be pickled."""
 
 
 def portions(feed: Feed) -> Generator[Portion, None, None]:
@@ -23,46 +37,86 @@ def portions(feed: Feed) -> Generator[Portion, None, None]:
     if not feed.loaders or not feed.source.repeatable:
         yield from feed.produce()
         return
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This DataLoader will create")  # Every worker would repeat it.
-        loader = DataLoader(
-            _Turns(feed),
-            batch_size=None,
-            num_workers=feed.loaders,
-            collate_fn=_unchanged if _shared_memory_is_roomy() else pickle.dumps,
-            generator=torch.Generator(),  # Or it would draw from the global one.
-        )
-        results = iter(loader)
+    # Forking needs no `__main__` guard, and shares the data set's memory.
+    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    loaders = []
     try:
-        for result in results:
-            portion = pickle.loads(result) if isinstance(result, bytes) else result
-            if isinstance(portion, AbreastError):
-                raise portion
-            yield portion
+        for turn in range(feed.loaders):
+            receiver, sender = context.Pipe(duplex=False)
+            process = context.Process(target=_load, args=(feed, turn, sender, os.getpid()), daemon=True)
+            with sender:
+                process.start()
+            loaders.append((process, receiver))
+        for process, receiver in cycle(loaders):
+            try:
+                message = receiver.recv_bytes()
+            except (EOFError, OSError):
+                process.join(1)
+                raise LoaderError(
+                    f"A loader process ended with status {process.exitcode}. It crashed, or memory ran out. "
+                    "Pass loaders=0 to load in the worker itself."
+                ) from None
+            if isinstance(result := pickle.loads(message), BaseException):
+                raise result
+            if result is None:
+                return
+            yield result
     finally:
-        del results  # Stops the processes now, even if a traceback keeps this frame.
+        for process, receiver in loaders:
+            process.kill()
+            process.join()
+            receiver.close()
 
 
-class _Turns(IterableDataset[Portion | AbreastError]):
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
-
-    def __iter__(self) -> Iterator[Portion | AbreastError]:
-        die_with_parent(os.getppid())
-        loader = get_worker_info()
-        assert loader is not None
-        # A data set that splits itself among loaders would change with their number.
-        torch_worker._worker_info = None
+def _load(feed: Feed, turn: int, sender: Connection, worker: int) -> None:
+    """Each loader works ahead until its pipe is full."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with, args=(worker,), daemon=True).start()
+    torch.set_num_threads(1)
+    try:
+        for portion in feed.produce(turn, feed.loaders):
+            _Pickler(message := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(portion)
+            sender.send_bytes(message.getbuffer())
+        sender.send_bytes(pickle.dumps(None))
+    except Exception as error:
+        where = f"In a loader process:\n{traceback.format_exc().rstrip()}"
+        error.add_note(where)
         try:
-            yield from self._feed.produce(loader.id, loader.num_workers)
-        except AbreastError as error:
-            yield error  # The DataLoader would bury its message in a traceback.
+            pickle.loads(pickled := pickle.dumps(error))
+        except Exception:
+            pickled = pickle.dumps(LoaderError(where))
+        sender.send_bytes(pickled)
 
 
-def _unchanged(portion: Any) -> Any:
-    return portion
+def _exit_with(worker: int) -> None:
+    """Linux's parent-death signal would come as soon as the thread that forked has ended."""
+    while os.getppid() == worker:
+        time.sleep(0.1)
+    os._exit(1)
 
 
-def _shared_memory_is_roomy() -> bool:
-    """torch passes tensors through /dev/shm, and crashes when it is full. Bytes go through a pipe."""
-    return not os.path.isdir("/dev/shm") or shutil.disk_usage("/dev/shm").free >= _ROOMY_BYTES
+class _Pickler(pickle.Pickler):
+    """Sends a view without all that it is a view of. Strides and alignment are kept, as they can change bits."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor or value.layout != torch.strided or not value.is_cpu:
+            return NotImplemented
+        if value.requires_grad or value.is_quantized or value.is_nested or not value.numel():
+            return NotImplemented
+        lead = value.storage_offset() % (_ALIGNMENT // value.itemsize)
+        extent = 1 + sum((length - 1) * stride for length, stride in zip(value.shape, value.stride(), strict=True))
+        covered = value.as_strided((lead + extent,), (1,), value.storage_offset() - lead)
+        return _tensor, (
+            pickle.PickleBuffer(host_bytes(covered).data),
+            value.dtype,
+            tuple(value.shape),
+            value.stride(),
+            lead,
+        )
+
+
+def _tensor(
+    data: bytes, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], lead: int
+) -> torch.Tensor:
+    aligned = torch.tensor(np.frombuffer(data, np.uint8))
+    return aligned.view(dtype).as_strided(shape, strides, lead)

@@ -1,6 +1,7 @@
 """The two kinds of data set, each cut into the global batches of an epoch."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from os import PathLike
 from typing import Any, NamedTuple
@@ -118,18 +119,21 @@ def _row_reader(data: Any) -> Callable[[torch.Tensor], Any] | None:
     Subclasses are left alone, since they may transform what they read.
     """
     if type(data) is torch.Tensor:
-        return lambda indices: _rows(data, indices)
+        return partial(_rows, data)
     if type(data) is TensorDataset and all(type(tensor) is torch.Tensor for tensor in data.tensors):
-        return lambda indices: [_rows(tensor, indices) for tensor in data.tensors]
+        return partial(_rows_of_each, data)
     if type(data) is Subset and (reader := _row_reader(data.dataset)):
-        length = len(data.dataset)  # type: ignore[arg-type]
-
-        def read(indices: torch.Tensor) -> Any:
-            chosen = torch.tensor([int(data.indices[index]) for index in indices.tolist()])
-            return reader(torch.where(chosen < 0, chosen + length, chosen))
-
-        return read
+        return partial(_rows_of_subset, data, reader)
     return None
+
+
+def _rows_of_each(data: TensorDataset, indices: torch.Tensor) -> list[torch.Tensor]:
+    return [_rows(tensor, indices) for tensor in data.tensors]
+
+
+def _rows_of_subset(data: Any, reader: Callable[[torch.Tensor], Any], indices: torch.Tensor) -> Any:
+    chosen = torch.tensor([int(data.indices[index]) for index in indices.tolist()])
+    return reader(torch.where(chosen < 0, chosen + len(data.dataset), chosen))
 
 
 def _rows(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:

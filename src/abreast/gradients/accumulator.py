@@ -84,6 +84,7 @@ class Accumulator:
             return
         self._slots_are_free = True
         self._require_untouched()
+        self._slots.reclaim()
         for parameter, view in zip(self._slots.parameters, self._slots.views[0], strict=True):
             if (gradient := parameter.grad) is not None and gradient.data_ptr() == view.data_ptr():
                 parameter.grad = moved = gradient.clone()
@@ -133,11 +134,10 @@ class Accumulator:
                     if missing >> index & 1:
                         # Only -0.0 leaves every number as it is, the sign of a zero included.
                         (torch.view_as_real(view) if view.is_complex() else view).fill_(-0.0)
-        finite = self._transport.reduce(self._plan, self._slots.spans(used), scale)
+        finite = not (spans := self._slots.spans(used)) or self._transport.reduce(self._plan, spans, scale)
         for index, (parameter, view) in enumerate(zip(self._slots.parameters, self._slots.views[0], strict=True)):
             if used >> index & 1:
-                # `.data` is a new handle with its own version count: rebinding it does not reach the slot.
-                parameter.grad = view.data if parameter.grad is None else view.add_(parameter.grad).data
+                parameter.grad = self._slots.lend(view if parameter.grad is None else view.add_(parameter.grad))
         return finite and not earlier
 
     def _follow_first_worker(self, earlier: int) -> None:

@@ -1,5 +1,6 @@
 """Flat buffers that each have room for one gradient of the whole model."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
@@ -23,6 +24,7 @@ class Slots:
         self.parameters: list[torch.Tensor] = []
         self.views: list[list[torch.Tensor]] = []
         """By slot, then by parameter."""
+        self._lent: list[weakref.ref[torch.Tensor]] = []
         self._transport = transport
         self._device = device
         self._trainable: dict[int, torch.Tensor] = {}
@@ -49,6 +51,18 @@ class Slots:
             self._layout, self._counts = layout, counts
         self._checked = parameters, plan, forms
 
+    def lend(self, view: torch.Tensor) -> torch.Tensor:
+        """A handle for `.grad`, with its own version count. Rebinding its `.data` does not reach the slot."""
+        self._lent.append(weakref.ref(handle := view.data))
+        return handle
+
+    def reclaim(self) -> None:
+        """Give every gradient that someone still holds its own memory, before the slots are written again."""
+        for reference in self._lent:
+            if (kept := reference()) is not None:
+                kept.data = kept.clone()
+        self._lent.clear()
+
     def _allocate(self, parameters: Mapping[str, torch.Tensor], counts: list[int]) -> None:
         self._transport.require_same(
             "making room for gradients",
@@ -73,7 +87,7 @@ class Slots:
         """The fewest stretches that cover the parameters in the bit mask `used`."""
         spans: list[Span] = []
         for index, place in enumerate(self._places):
-            if not used >> index & 1:
+            if not used >> index & 1 or place.start == place.stop:
                 continue
             if spans and (spans[-1].dtype, spans[-1].stop) == (place.dtype, place.start):
                 spans[-1] = spans[-1]._replace(stop=place.stop)

@@ -23,12 +23,14 @@ class Failure:
     @classmethod
     def from_exception(cls, rank: int, error: BaseException) -> "Failure":
         trace = traceback.TracebackException.from_exception(error)
+        if isinstance(error, WorkerError):
+            return cls(rank, str(error), bystander=True)
         if isinstance(error, AbreastError):
             frame = callsite.blame(trace.stack)
             ours = frame is None or frame.filename.startswith(callsite.PACKAGE)
             where = "" if ours else f" at {callsite.describe(frame)}"
             who = "the job" if isinstance(error, MismatchError) else f"rank {rank}"
-            return cls(rank, f"{who} stopped{where}: {error}", bystander=isinstance(error, WorkerError))
+            return cls(rank, f"{who} stopped{where}: {error}")
         while trace.stack and trace.stack[0].filename.startswith((_LAUNCHER, "<frozen")):
             del trace.stack[0]
         return cls(rank, f"rank {rank} failed:\n{''.join(trace.format()).rstrip()}")

@@ -19,12 +19,14 @@ from abreast import cores
 from abreast.errors import UsageError, require_integer
 from abreast.launch.failure import Failure, first_cause
 from abreast.launch.worker import work
+from abreast.lifetime import adopt_orphans
 
 MAX_WORKERS = 1024
 FORK_IS_SAFE = sys.platform == "linux"
 
 _LOOK_SECONDS = 0.05
 _GRACE_SECONDS = 0.5
+_CAUSE_SECONDS = 1.25
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if os.name == "posix" else ()
 
 
@@ -71,24 +73,31 @@ def launch(program: Callable[[], object], workers: int) -> Failure | None:
     share_cores(workers)
     from torch.distributed import TCPStore
 
+    from abreast.transport.place import exit_key
+
     if FORK_IS_SAFE:
         _preload()
     # Bound before any worker starts, so nobody can take the port, and only on loopback.
     listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_WORKERS)
     port = listener.getsockname()[1]
     os.environ.update(_shared_environment(workers, port))
+    adopt_orphans()
     started: list[_Worker] = []
     for rank in range(workers):
         started.append(_start(program, rank, started, listener))
     with _noting_signals() as signals:
         try:
             # Only now, since its thread would not survive a fork.
-            _store = TCPStore(
+            store = TCPStore(
                 "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
             )
-            return _watch(started, signals)
-        finally:
+            failure = _watch(started, signals, lambda rank: store.set(exit_key(rank), ""))
+        except BaseException:
             _stop(started)
+            raise
+        if failure is not None:
+            _stop(started)
+    return failure
 
 
 def _preload() -> None:
@@ -159,17 +168,19 @@ def _noting_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _watch(workers: list[_Worker], signals: list[int]) -> Failure | None:
+def _watch(workers: list[_Worker], signals: list[int], on_exit: Callable[[int], None]) -> Failure | None:
     failures: dict[int, Failure] = {}
     deadline = float("inf")
     while True:
-        for worker in workers:
+        for worker in [worker for worker in workers if worker.status is None]:
             if failure := worker.look():
                 failures.setdefault(worker.rank, failure)
+            if worker.status is not None:
+                on_exit(worker.rank)
         cause = first_cause(failures.values())
         if signals or cause:
             # Time for Ctrl-C to unwind the workers, or for the cause to follow a bystander's report.
-            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            deadline = min(deadline, time.monotonic() + (_GRACE_SECONDS if signals else _CAUSE_SECONDS))
         explained = cause and not cause.bystander and not signals
         if explained or time.monotonic() > deadline or all(worker.status is not None for worker in workers):
             break
@@ -181,8 +192,7 @@ def _watch(workers: list[_Worker], signals: list[int]) -> Failure | None:
 
 def _stop(workers: list[_Worker]) -> None:
     """Ask the workers and their descendants to end, then make them."""
-    if not (running := [worker for worker in workers if worker.status is None]):
-        return
+    running = [worker for worker in workers if worker.status is None]
     descendants = psutil.Process().children(recursive=True)
     for worker in running:
         # One that has reported is on its way out, running its exit handlers.

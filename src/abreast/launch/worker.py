@@ -20,22 +20,27 @@ def work(program: Callable[[], object], launcher: int, report_descriptor: int) -
     die_with_parent(launcher)
     rank, own_pid = int(os.environ["RANK"]), os.getpid()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # Whole lines, and none lost to a kill.
+        sys.stdout.reconfigure(line_buffering=True, write_through=False)  # Whole lines, none lost to a kill.
     try:
         program()
-    except SystemExit:
-        raise
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except BaseException as error:
         if os.getpid() != own_pid:  # The program has forked, and this is its child.
             raise
-        # The launcher shows the one failure that caused the others.
-        failure = dataclasses.asdict(Failure.from_exception(rank, error))
-        with contextlib.suppress(OSError), open(report_descriptor, "w") as report:
-            report.write(json.dumps(failure) + "\n")
-        sys.exit(1)
+        if not isinstance(error, SystemExit):
+            _report(Failure.from_exception(rank, error), report_descriptor)
+            sys.exit(1)
+        if isinstance(error.code, int) and error.code % 256:  # Now, since exiting can take a while.
+            _report(Failure.from_status(rank, error.code % 256), report_descriptor)
+        raise
     sys.exit(0)
+
+
+def _report(failure: Failure, descriptor: int) -> None:
+    """Not to the terminal: the launcher shows the one failure that caused the others."""
+    with contextlib.suppress(OSError), open(descriptor, "w") as report:
+        report.write(json.dumps(dataclasses.asdict(failure)) + "\n")
 
 
 if __name__ == "__main__":

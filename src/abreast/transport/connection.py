@@ -13,7 +13,7 @@ from abreast.transport import native
 from abreast.transport.alone import Alone
 from abreast.transport.base import OutOfSharedMemoryError, Span, Transport
 from abreast.transport.distributed import Distributed
-from abreast.transport.place import Place, fresh_store
+from abreast.transport.place import Place, fresh_store, wait_for_all
 from abreast.transport.shared import SharedMemory
 
 CHOICES = ("auto", "shm", "gloo", "nccl")
@@ -53,6 +53,7 @@ def _agree(store: dist.Store, place: Place, choice: str, device: torch.device) -
         own_gpu = device.type == "cuda" and (place.local_workers or 1) <= torch.cuda.device_count()
         choice = "nccl" if own_gpu and dist.is_nccl_available() else "gloo"
     store.set(f"choice/{place.rank}", choice)
+    wait_for_all(store, [f"choice/{rank}" for rank in range(place.workers)])
     choices = {rank: store.get(f"choice/{rank}").decode() for rank in range(place.workers)}
     if len(set(choices.values())) > 1:
         raise MismatchError(

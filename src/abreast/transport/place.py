@@ -1,12 +1,15 @@
 """This process's place in the job, and the store through which the workers find each other."""
 
 import os
+import time
 from dataclasses import dataclass
 from functools import lru_cache
 
 import torch.distributed as dist
 
-from abreast.errors import UsageError
+from abreast.errors import UsageError, WorkerError
+
+_MEETING_MINUTES = 30
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,32 @@ def fresh_store(place: Place) -> dist.Store:
     # Counted in the store, which a new process or a new group replaces together with its counts.
     meeting = store.add(f"abreast/{attempt}/meetings/{place.rank}", 1)
     return dist.PrefixStore(f"abreast/{attempt}/{meeting}", store)
+
+
+def wait_for_all(store: dist.Store, keys: list[str]) -> None:
+    """Wait for each rank's key. The store's own wait would heed neither Ctrl-C nor a worker's exit."""
+    launchers = store
+    while isinstance(launchers, dist.PrefixStore):
+        launchers = launchers.underlying_store
+    began = time.monotonic()
+    while not store.check(keys):
+        waited = time.monotonic() - began
+        time.sleep(min(0.05, waited / 4))
+        if waited < 0.2:
+            continue
+        for rank, key in enumerate(keys):
+            if launchers.check([exit_key(rank)]) and not store.check([key]):
+                raise WorkerError(f"Rank {rank} exited without calling abreast.start. Every worker has to call it.")
+            if waited > _MEETING_MINUTES * 60 and not store.check([key]):
+                raise WorkerError(
+                    f"Rank {rank} has not called abreast.start within {_MEETING_MINUTES} minutes. "
+                    "See that it is running, and move long preparations into run.once."
+                )
+
+
+def exit_key(rank: int) -> str:
+    """What abreast's launcher sets in its store when a worker has exited."""
+    return f"abreast/exited/{rank}"
 
 
 @lru_cache(maxsize=1)
