@@ -6,6 +6,7 @@ So `.grad` behaves as in plain PyTorch: the pass adds its mean to whatever was t
 """
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 
 import torch
 from torch.autograd.graph import _engine_run_backward
@@ -17,6 +18,8 @@ from abreast.transport import Transport
 
 Gradients = list[torch.Tensor | None]
 
+_GRADIENT, _VERSION = attrgetter("grad"), attrgetter("_version")
+
 
 class Accumulator:
     def __init__(self, transport: Transport, slots: Slots, parameters: Mapping[str, torch.Tensor], plan: Plan) -> None:
@@ -25,7 +28,7 @@ class Accumulator:
         self._slots = slots
         self._plan = plan
         self._everything = parameters
-        self._versions = [parameter._version for parameter in parameters.values()]
+        self._versions = list(map(_VERSION, parameters.values()))
         self._had_gradient = {id(p): p.grad._version for p in parameters.values() if p.grad is not None}
         self._nothing: Gradients = [None] * len(slots.parameters)
         self._current = self._nothing
@@ -42,7 +45,7 @@ class Accumulator:
             self._current = self._swap(outer)
 
     def _swap(self, gradients: Gradients) -> Gradients:
-        previous = [parameter.grad for parameter in self._slots.parameters]
+        previous = list(map(_GRADIENT, self._slots.parameters))
         for parameter, old, new in zip(self._slots.parameters, previous, gradients, strict=True):
             if old is not new:
                 parameter.grad = new
@@ -52,12 +55,6 @@ class Accumulator:
         """End a micro-batch: push its gradient, and merge as the plan says."""
         self._free_slots()
         gradients, self._current = self._current, self._nothing
-        for name, gradient in zip(self._slots.names, gradients, strict=True):
-            if gradient is not None and gradient.layout != torch.strided:
-                raise UsageError(
-                    f"{name} has a sparse gradient, which abreast does not add up. "
-                    "Make the layer with sparse=False, and use a dense optimizer such as Adam."
-                )
         if not merges:
             self._stack.append(0)
         self._add_to_top(gradients)
@@ -67,15 +64,25 @@ class Accumulator:
             self._add_to_top([view if present >> index & 1 else None for index, view in enumerate(views)])
 
     def _add_to_top(self, gradients: Sequence[torch.Tensor | None]) -> None:
-        present = self._stack[-1]
-        for index, (view, gradient) in enumerate(zip(self._slots.views[len(self._stack) - 1], gradients, strict=True)):
+        present, views = self._stack[-1], self._slots.views[len(self._stack) - 1]
+        copied: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
+        added: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
+        for index, gradient in enumerate(gradients):
             if gradient is None:
                 continue
-            if present >> index & 1:
-                view.add_(gradient)
-            else:
-                view.copy_(gradient)
-                present |= 1 << index
+            if gradient.layout is not torch.strided:
+                raise UsageError(
+                    f"{self._slots.names[index]} has a sparse gradient, which abreast does not add up. "
+                    "Make the layer with sparse=False, and use a dense optimizer such as Adam."
+                )
+            targets, sources = added if present >> index & 1 else copied
+            targets.append(views[index])
+            sources.append(gradient)
+            present |= 1 << index
+        if copied[0]:
+            torch._foreach_copy_(*copied)
+        if added[0]:
+            torch._foreach_add_(*added)
         self._stack[-1] = present
 
     def _free_slots(self) -> None:
@@ -85,6 +92,8 @@ class Accumulator:
         self._slots_are_free = True
         self._require_untouched()
         self._slots.reclaim()
+        if not self._had_gradient:
+            return
         for parameter, view in zip(self._slots.parameters, self._slots.views[0], strict=True):
             if (gradient := parameter.grad) is not None and gradient.data_ptr() == view.data_ptr():
                 parameter.grad = moved = gradient.clone()

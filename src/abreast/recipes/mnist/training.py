@@ -52,7 +52,8 @@ def normalise(images: torch.Tensor) -> torch.Tensor:
 def train(config: Config) -> None:
     with config.start() as run:
         train_set, test_set = files.load(config.data or run.once(download.fetch))
-        model = network().to(run.device)
+        # Pooling on a CPU is much faster with channels last.
+        model = network().to(run.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         optimizer = torch.optim.SGD(model.parameters(), lr=config.lr, momentum=config.momentum)
         run.attach(model=model, optimizer=optimizer)
 
