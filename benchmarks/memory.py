@@ -7,6 +7,7 @@ after a backward pass, averaged over workers, in copies of the model's gradient.
 large that malloc returns each gradient at once, so nothing freed is counted.
 """
 
+import math
 import time
 from contextlib import nullcontext
 
@@ -61,22 +62,22 @@ def with_ddp(run, model, each):
     return meter.peaks
 
 
-def gradients():
+def copies(train, each):
+    """At each step. Every call gets fresh workers, so that nothing of an earlier one is freed meanwhile."""
     dist.init_process_group("gloo")
-    for each in (1, 2, 3, 8):
-        found = []
-        for train in (with_ddp, with_abreast):
-            with abreast.start(device="cpu") as run:
-                model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2)))
-                found.append(torch.tensor(run.gather(train(run, model, each))).mean(0))
-        ddp, ours = found
-        if run.rank == 0:
-            bound = 2 + torch.tensor(each).log2()
-            print(
-                f"{run.workers} workers, {each} micro-batches each: {ours[2]:.2f} copies at step 3 and "
-                f"{ours[-1]:.2f} at step {STEPS} (bound {bound:.2f}); DDP {ddp[-1]:.2f}; ratio {ours[-1] / ddp[-1]:.2f}"
-            )
+    with abreast.start(device="cpu") as run:
+        model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2)))
+        found = torch.tensor(run.gather(train(run, model, each))).mean(0).tolist()
     dist.destroy_process_group()
+    return found
+
+
+def gradients(workers, each):
+    ddp, ours = (abreast.spawn(copies, workers, train, each) for train in (with_ddp, with_abreast))
+    print(
+        f"{workers} workers, {each} micro-batches each: {ours[2]:.2f} copies at step 3 and {ours[-1]:.2f} at step "
+        f"{STEPS} (bound {2 + math.log2(each):.2f}); DDP {ddp[-1]:.2f}; ratio {ours[-1] / ddp[-1]:.2f}"
+    )
 
 
 def order():
@@ -93,6 +94,6 @@ def order():
 
 
 if __name__ == "__main__":
-    for workers in (2, 3):
-        abreast.spawn(gradients, workers)
+    for workers, each in [(2, 1), (2, 2), (2, 8), (3, 3), (3, 8)]:
+        gradients(workers, each)
     abreast.spawn(order, 1)
