@@ -17,10 +17,13 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/.installed
-	$(BIN)/abreast run -n 2 benchmarks/step.py
-	$(BIN)/abreast run -n 4 benchmarks/step.py
+benchmark: $(VENV)/.installed-benchmark
+	$(BIN)/abreast run -n 2 --keep-gloo benchmarks/step.py
+	$(BIN)/abreast run -n 4 --keep-gloo benchmarks/step.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/mpiexec -n 2 $(BIN)/python benchmarks/all_reduce.py
+	$(BIN)/python benchmarks/launchers.py $(if $(MNIST),--data "$(MNIST)")
+	$(BIN)/abreast run -n 5 --hang-timeout 60 benchmarks/stress.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,6 @@
 """The time of a training step: abreast against tuned DDP, and against no communication at all.
 
-    abreast run -n 2 benchmarks/step.py
+    abreast run -n 2 --keep-gloo benchmarks/step.py
 
 All contenders live in the same processes and take turns, so noise and the launcher affect them
 alike. Each has the same model, fused AdamW and one thread a worker, and reads shuffled rows of
@@ -8,13 +8,13 @@ tensors in memory. Tuned DDP gets its rows by indexing; DDP with its usual DataL
 """
 
 import argparse
-import statistics
 import time
 from itertools import count, cycle, islice
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from figures import spread, turns
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -86,23 +86,12 @@ def measure(name, rounds):
             "abreast": abreast_steps(run, build, data, micro),
             "no communication": plain_steps(build, indexed(run, data, micro), ddp=False),
         }
-        order = list(contenders)
-        times = {contender: [] for contender in order}
-        for number in range(rounds + 1):
-            for contender in order[number % len(order) :] + order[: number % len(order)]:
-                elapsed = time_turn(run, contenders[contender], length)
-                if number:  # The first round warms up.
-                    times[contender].append(elapsed)
+        times = turns(contenders, rounds, lambda steps: time_turn(run, steps, length))
         if run.rank == 0:
             print(f"\n{name}: {run.workers} workers, {micro} samples each; median (quartiles) of {rounds} rounds")
             for contender, own in times.items():
                 ratios = [ddp / mine for ddp, mine in zip(times["tuned DDP"], own, strict=True)]
                 print(f"  {contender:17} {spread(own)} ms   {spread(ratios)} x tuned DDP's speed")
-
-
-def spread(values):
-    low, median, high = statistics.quantiles(values, n=4)
-    return f"{median:6.2f} ({low:.2f}-{high:.2f})"
 
 
 if __name__ == "__main__":
@@ -111,6 +100,8 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=24)
     arguments = parser.parse_args()
     dist.init_process_group("gloo")
+    if type(dist.group.WORLD) is not dist.ProcessGroup:
+        parser.error("DDP is to be measured on Gloo itself. Give `abreast run` the flag --keep-gloo.")
     for load in arguments.loads:
         measure(load, arguments.rounds)
     dist.destroy_process_group()

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("cases", "commands", "workers")
+pytest.register_assert_rewrite("cases", "commands", "jobs", "workers")
 
 
 @pytest.fixture(autouse=True)

@@ -149,7 +149,8 @@ def test_the_kernel_by_itself(compiler, flag, runner):
     """ThreadSanitizer checks the C11 orderings, which are what make it right on any processor."""
     if missing := [program for program in (compiler, runner[0]) if not shutil.which(program)]:
         pytest.skip(f"needs {missing[0]}")
-    sources = [Path(__file__).parent / "native/stress.c", *(KERNEL / f"{n}.c" for n in ("barrier", "combine", "group"))]
+    without_python = [file for file in KERNEL.glob("*.c") if file.stem not in ("module", "unpack")]
+    sources = [Path(__file__).parent / "native/stress.c", *without_python]
     options = ["-O3", "-g", "-Wall", "-Wextra", "-Werror", "-ffp-contract=off", "-pthread", flag, f"-I{KERNEL}"]
     subprocess.run([compiler, *options, *sources, "-o", "stress"], check=True)
     done = subprocess.run([*runner, "./stress"], capture_output=True, text=True)

@@ -1,14 +1,22 @@
-"""Finds the user's own line in a stack that also runs through abreast, torch and Python."""
+"""Finds the user's own lines in a stack that also runs through abreast, torch and Python."""
 
 import os
+import sys
 import sysconfig
 import traceback
 from collections.abc import Sequence
+from functools import lru_cache
+from types import FrameType
+
+Place = tuple[str, int, str]
+"""A file, a line and a function."""
 
 PACKAGE = os.path.dirname(__file__) + os.sep
 _RECIPES = PACKAGE + "recipes" + os.sep
-_GENERATED = ("<frozen", "<string>")
-_LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
+_WORKER = os.path.join(PACKAGE, "launch", "worker.py")
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))
+_TORCH = tuple(folder + "torch" + os.sep for folder in _INSTALLED)
 
 
 def is_own(filename: str) -> bool:
@@ -16,21 +24,69 @@ def is_own(filename: str) -> bool:
     return filename.startswith(PACKAGE) and not filename.startswith(_RECIPES)
 
 
-def blame(stack: Sequence[traceback.FrameSummary]) -> traceback.FrameSummary | None:
-    """The innermost frame of the user's code, or failing that of a library other than this one."""
-    outside = [frame for frame in stack if not is_own(frame.filename) and not frame.filename.startswith(_GENERATED)]
-    users = [frame for frame in outside if not frame.filename.startswith(_LIBRARIES)]
-    candidates = users or outside
-    return candidates[-1] if candidates else None
+def is_pythons(filename: str) -> bool:
+    return filename.startswith(("<frozen", "<string>", _STDLIB)) and not _is_installed(filename)
 
 
-def describe(frame: traceback.FrameSummary | None) -> str:
-    """A frame as 'train.py:12', relative to the working directory where it lies inside it."""
-    if frame is None:
-        return "an unknown line"
-    return f"{frame.filename.removeprefix(os.getcwd() + os.sep)}:{frame.lineno}"
+@lru_cache(maxsize=4096)
+def is_users(filename: str) -> bool:
+    return filename.startswith(_RECIPES) or not (is_own(filename) or is_pythons(filename) or _is_installed(filename))
+
+
+def _is_installed(filename: str) -> bool:
+    return any(folder in filename for folder in _INSTALLED)
+
+
+def users_part(stack: Sequence[Place]) -> tuple[list[Place], str]:
+    """The user's frames, or else those of an installed program; and the function that the last has called."""
+    # A forked worker's stack begins with the launcher's.
+    start = max((index for index, place in enumerate(stack) if place[0] == _WORKER), default=0)
+    indices = range(start, len(stack))
+    found = [index for index in indices if is_users(stack[index][0])] or [
+        index for index in indices if _is_installed(stack[index][0]) and not _is_machinery(stack[index][0])
+    ]
+    called = [name for _, _, name in stack[found[-1] + 1 :]] if found else []
+    # Decorators and module calls stand between the user's line and the name that it shows.
+    inside = next((name for name in called if name[0] not in "_<" and "wrap" not in name and name != "inner"), "")
+    return [stack[index] for index in found], inside
+
+
+def _is_machinery(filename: str) -> bool:
+    return is_own(filename) or any(folder in filename for folder in _TORCH)
+
+
+def places_of(error: BaseException) -> list[Place]:
+    return [_place(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+
+
+def places_around(frame: FrameType) -> list[Place]:
+    """The stack that ends in `frame`."""
+    return [_place(outer, line) for outer, line in traceback.walk_stack(frame)][::-1]
+
+
+def _place(frame: FrameType, line: int | None) -> Place:
+    return frame.f_code.co_filename, line or 0, frame.f_code.co_name
+
+
+def describe(place: Place | None) -> str:
+    """As 'train.py:12', relative to the working directory where it lies inside it."""
+    return "an unknown line" if place is None else _shorten(place[0], place[1])
+
+
+@lru_cache(maxsize=4096)
+def _shorten(filename: str, line: int) -> str:
+    try:
+        return f"{filename.removeprefix(os.getcwd() + os.sep)}:{line}"
+    except OSError:  # The working directory has been removed.
+        return f"{filename}:{line}"
 
 
 def here() -> str:
-    """The user's line that led to this call."""
-    return describe(blame(traceback.extract_stack()))
+    """The user's line that led to this call. It is quick enough for every collective."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (filename := frame.f_code.co_filename) != _WORKER:
+        if is_users(filename):
+            return _shorten(filename, frame.f_lineno)
+        frame = frame.f_back
+    places, _ = users_part(places_around(sys._getframe(1)))
+    return describe(places[-1] if places else None)

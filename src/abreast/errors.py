@@ -17,12 +17,22 @@ class MismatchError(AbreastError, RuntimeError):
 
 
 class WorkerError(AbreastError, RuntimeError):
-    """Another worker failed, died or left."""
+    """Another worker failed, died, left or did not come."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+        """Those at fault, where they are known."""
 
 
 def notify(message: str) -> None:
     """Say one line on standard error."""
     print(f"abreast: {message}", file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """Users' text, with whatever would steer a terminal written as an escape."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
 
 
 class Notices:

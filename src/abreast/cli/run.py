@@ -1,38 +1,132 @@
-"""`abreast run`."""
+"""`abreast run`: from its flags to a job."""
 
 import argparse
 import os
+import shutil
+import signal
+from dataclasses import replace
 
+from abreast.cli import run_flags
 from abreast.errors import UsageError
-from abreast.launch import job
-from abreast.launch.failure import Failure
-from abreast.launch.programs import Script
+from abreast.launch import job, ports, preflight
+from abreast.launch.programs import Command, Script
+from abreast.launch.settings import STDERR, STDOUT, Output, Settings
+from abreast.launch.workforce import count_workers
+
+_ONE_HOST = "abreast run starts workers on this host only. For several hosts, use torchrun."
 
 
-def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "run",
-        help="run a script on several workers",
-        description="Run a script on several workers of this host. If one fails, all end, and its error is shown.",
-        usage="abreast run [-n N] [-m] SCRIPT [ARG ...]",
-        allow_abbrev=False,
+def run(arguments: argparse.Namespace, unknown: list[str]) -> None:
+    run_flags.refuse_unknown(unknown)
+    _refuse_the_impossible(arguments)
+    program, workers = _program(arguments), count_workers(arguments.nproc_per_node)
+    settings = Settings(
+        workers=workers,
+        output=_output(arguments, workers),
+        max_restarts=arguments.max_restarts,
+        hang_timeout=arguments.hang_timeout,
+        shutdown_timeout=arguments.shutdown_timeout,
+        monitor_interval=arguments.monitor_interval,
+        stop_signals=_stop_signals(arguments.signals_to_handle),
+        port=_port(arguments),
+        role=arguments.role,
+        start_method=arguments.start_method or "auto",
+        serve_gloo=not arguments.keep_gloo,
+        pass_local_rank=not arguments.use_env,
+        virtual_local_rank=arguments.virtual_local_rank,
     )
-    add_workers(parser, "--nproc-per-node", "--nproc_per_node")
-    parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module, as with `python -m`")
-    parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT [ARG ...]", help="passed on unchanged")
-    parser.set_defaults(command=_run)
+    if arguments.rdzv_id and not arguments.standalone:
+        settings = replace(settings, run_id=arguments.rdzv_id)
+    job.launch(program, settings)
 
 
-def add_workers(parser: argparse.ArgumentParser, *aliases: str) -> None:
-    parser.add_argument("-n", "--workers", *aliases, type=int, default=1, metavar="N", help="how many (default: 1)")
+def _refuse_the_impossible(arguments: argparse.Namespace) -> None:
+    refusals = [
+        ("--nnodes", arguments.nnodes not in ("1", "1:1"), _ONE_HOST),
+        ("--node-rank", arguments.node_rank != 0, _ONE_HOST),
+        ("--master-addr", not ports.is_this_host(arguments.master_addr), _ONE_HOST),
+        ("--local-addr", arguments.local_addr and not ports.is_this_host(arguments.local_addr), _ONE_HOST),
+        ("--rdzv-backend", arguments.rdzv_backend not in ("static", "c10d"), "Workers meet in a c10d store. Drop it."),
+        ("--rdzv-conf", arguments.rdzv_conf, "One host needs no rendezvous between launchers. Drop it."),
+        ("--event-log-handler", arguments.event_log_handler != "null", "abreast emits no elastic events. Drop it."),
+        ("--logs-specs", arguments.logs_specs not in (None, "default"), "Use --log-dir, --redirects and --tee."),
+        ("--numa-binding", arguments.numa_binding, "Bind each worker with --no-python and numactl."),
+        ("--print-completion", arguments.print_completion, "abreast has no shell completion."),
+    ]
+    for flag, refused, reason in refusals:
+        if refused:
+            raise UsageError(f"{run_flags.as_given(arguments, flag)} cannot be honoured. {reason}")
 
 
-def _run(arguments: argparse.Namespace, unknown: list[str]) -> Failure | None:
-    if unknown:
-        raise UsageError(f"`abreast run` has no option {unknown[0]!r}. A script's own options go after its name.")
-    program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
-    if not program:
+def _port(arguments: argparse.Namespace) -> int:
+    """As in torchrun, the endpoint is the store's only with the static backend."""
+    if not arguments.rdzv_endpoint or arguments.standalone:
+        return 0 if arguments.standalone else arguments.master_port
+    host, colon, port = arguments.rdzv_endpoint.rpartition(":")
+    if not colon or port.endswith("]"):
+        host, port = arguments.rdzv_endpoint, "0"
+    given = run_flags.as_given(arguments, "--rdzv-endpoint")
+    if not port.isdecimal() or int(port) >> 16:
+        raise UsageError(f"{given} has no valid port. Write HOST:PORT, such as localhost:0.")
+    if not ports.is_this_host(host):
+        raise UsageError(f"{given} cannot be honoured. {_ONE_HOST}")
+    return int(port) if arguments.rdzv_backend == "static" else arguments.master_port
+
+
+def _program(arguments: argparse.Namespace) -> Script | Command:
+    words = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
+    if not words:
         raise UsageError("There is no script to run. Name one: abreast run -n 2 train.py")
-    if not arguments.module and not os.path.isfile(program[0]):
-        raise UsageError(f"There is no file {program[0]!r}. Give the path of a script, or -m and a module's name.")
-    return job.launch(Script(program[0], tuple(program[1:]), arguments.module), arguments.workers)
+    if arguments.module and (arguments.no_python or arguments.run_path):
+        raise UsageError("-m runs a Python module, so it cannot go with --no-python or --run-path. Drop one.")
+    if arguments.no_python and not arguments.run_path:
+        return _command(words)
+    if not arguments.module and not os.path.exists(words[0]):
+        raise UsageError(f"There is no file {words[0]!r}. Give the path of a script, or -m and a module's name.")
+    if (python := os.environ.get("PYTHON_EXEC")) and not arguments.run_path:
+        return _command([python, "-u", *["-m"] * arguments.module, *words])
+    script = Script(words[0], tuple(words[1:]), arguments.module)
+    return script if arguments.use_env else replace(script, local_rank_option=preflight.local_rank_option(script))
+
+
+def _command(words: list[str]) -> Command:
+    if shutil.which(words[0]) is None:
+        raise UsageError(f"There is no executable {words[0]!r}. Give a program on PATH, or a path such as ./train.sh.")
+    return Command(tuple(words))
+
+
+def _output(arguments: argparse.Namespace, workers: int) -> Output | None:
+    redirected = _streams_by_rank(arguments, "--redirects", workers)
+    teed = _streams_by_rank(arguments, "--tee", workers)
+    if arguments.log_dir and not redirected and not teed:
+        teed = dict.fromkeys(range(workers), STDOUT | STDERR)
+    mark = arguments.log_line_prefix_template
+    output = Output(
+        mark=("[rank ${rank}] " if workers > 1 else "") if mark is None else mark,
+        shown_ranks=arguments.local_ranks_filter,
+        log_dir=arguments.log_dir,
+        redirected=redirected,
+        teed=teed,
+        filters={STDOUT: arguments.duplicate_stdout_filters, STDERR: arguments.duplicate_stderr_filters},
+    )
+    untouched = Output(filters={STDOUT: (), STDERR: ()})
+    return None if workers == 1 and output == untouched else output
+
+
+def _streams_by_rank(arguments: argparse.Namespace, flag: str, workers: int) -> dict[int, int]:
+    text = getattr(arguments, flag.lstrip("-"))
+    pairs = [part.split(":") for part in text.split(",")] if ":" in text else [(str(r), text) for r in range(workers)]
+    if not all(len(pair) == 2 and pair[0].isdecimal() and pair[1] in ("0", "1", "2", "3") for pair in pairs):
+        raise UsageError(
+            f"{run_flags.as_given(arguments, flag)} names no streams. Give 1 for standard output, 2 for standard "
+            "error or 3 for both; or that for each rank, as in 0:1,1:3."
+        )
+    return {int(rank): int(streams) for rank, streams in pairs if streams != "0"}
+
+
+def _stop_signals(text: str) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in text.split(",") if name.strip())
+    for name in names:
+        if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP", "SIGCHLD"):
+            raise UsageError(f"--signals-to-handle cannot take {name!r}. Name signals such as SIGTERM,SIGUSR1.")
+    return names

@@ -4,10 +4,6 @@ import argparse
 from functools import partial
 from importlib import import_module
 
-from abreast.cli.run import add_workers
-from abreast.launch import job
-from abreast.launch.failure import Failure
-
 _RECIPES = {
     "toy": "a two-layer regression on generated data, in seconds",
     "mnist": "a small convolutional network on MNIST or Fashion-MNIST",
@@ -22,22 +18,27 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         description="Train a recipe. `abreast train RECIPE --help` lists its options.",
         usage="abreast train RECIPE [-n N] [OPTION ...]",
     )
-    add_workers(parser)
+    parser.add_argument("-n", "--workers", default="1", metavar="N", help="a number, or cpu, gpu or auto (default: 1)")
     recipes = parser.add_subparsers(
         title="recipes", dest="recipe", metavar="RECIPE", required=True, prog="abreast train"
     )
     for name, summary in _RECIPES.items():
         # The recipe's own parser gets everything else, --help included.
         recipe = recipes.add_parser(name, help=summary, add_help=False, allow_abbrev=False)
-        recipe.add_argument("-n", "--workers", type=int, default=argparse.SUPPRESS, metavar="N")
+        recipe.add_argument("-n", "--workers", default=argparse.SUPPRESS, metavar="N")
     parser.set_defaults(command=_train)
 
 
-def _train(arguments: argparse.Namespace, options: list[str]) -> Failure | None:
+def _train(arguments: argparse.Namespace, options: list[str]) -> None:
     import tyro
 
-    job.share_cores(arguments.workers)
+    from abreast.launch import job
+    from abreast.launch.settings import Settings
+    from abreast.launch.workforce import count_workers
+
+    workers = count_workers(arguments.workers)
+    job.share_cores(workers)
     recipe = import_module(f"abreast.recipes.{arguments.recipe}")
     description = f"Train {_RECIPES[arguments.recipe]}. Add -n N for N workers."
     config = tyro.cli(recipe.Config, args=options, prog=f"abreast train {arguments.recipe}", description=description)
-    return job.launch(partial(recipe.train, config), arguments.workers)
+    job.launch(partial(recipe.train, config), Settings(workers))

@@ -1,7 +1,8 @@
-"""A script or module as a worker's whole program, run as `python` would run it."""
+"""What a worker can run: a Python script or module, as `python` would run it, or any command."""
 
 import builtins
 import os
+import pkgutil
 import runpy
 import sys
 from dataclasses import dataclass
@@ -10,21 +11,46 @@ from types import ModuleType
 
 
 @dataclass(frozen=True)
+class Command:
+    words: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Script:
     target: str
     arguments: tuple[str, ...]
     is_module: bool = False
+    local_rank_option: str | None = None
+    """For a script that looks for it by other means than argparse."""
+
+    @property
+    def folder(self) -> str:
+        """What `python` would put first on the path."""
+        if self.is_module:
+            return os.getcwd()
+        return os.path.abspath(self.target) if self._is_container() else os.path.dirname(os.path.realpath(self.target))
+
+    def _is_container(self) -> bool:
+        """A folder or zip file with a __main__.py."""
+        return pkgutil.get_importer(self.target) is not None
 
     def __call__(self) -> None:
         # A real `__main__` that lasts until exit: pickle and multiprocessing look classes up in it.
         main = sys.modules["__main__"] = ModuleType("__main__")
-        vars(main)["__builtins__"] = builtins
-        sys.argv = [self.target, *self.arguments]
+        if "__mp_main__" in sys.modules:
+            sys.modules["__mp_main__"] = main
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        own = [f"{self.local_rank_option}={os.environ['LOCAL_RANK']}"] if self.local_rank_option else []
+        sys.argv = [self.target, *own, *self.arguments]
+        sys.orig_argv = [sys.executable, "-u", *["-m"] * self.is_module, *sys.argv]
         if not sys.flags.safe_path:
-            sys.path[0] = os.getcwd() if self.is_module else os.path.dirname(os.path.realpath(self.target))
+            sys.path[0] = self.folder
         if self.is_module:
             runpy._run_module_as_main(self.target)  # type: ignore[attr-defined]  # What `python -m` calls.
-            return
-        path = main.__file__ = os.path.abspath(self.target)
-        loader = main.__loader__ = SourceFileLoader("__main__", path)
-        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+        elif self._is_container():
+            runpy._run_module_as_main("__main__", False)  # type: ignore[attr-defined]
+        else:
+            path = main.__file__ = os.path.abspath(self.target)
+            loader = main.__loader__ = SourceFileLoader("__main__", path)
+            vars(main)["__cached__"] = None
+            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))

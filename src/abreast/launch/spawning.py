@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from abreast.errors import UsageError, WorkerError
-from abreast.launch import job
+from abreast.launch.settings import Settings, check_workers
 from abreast.lifetime import die_with_parent
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ def spawn(fn: Callable[..., T], workers: int, *args: Any) -> T:
         )
     if not callable(fn):
         raise UsageError(f"spawn was given a {type(fn).__name__} to run. Pass the function: spawn(train, 2, *args).")
-    workers = job.check_workers(workers)
+    workers = check_workers(workers)
     with tempfile.TemporaryFile() as request, tempfile.TemporaryFile() as result, tempfile.TemporaryFile() as report:
         try:
             _Pickler(request).dump((fn, args, sys.argv))
@@ -84,10 +84,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _serve(caller: int, workers: int, request: int, result: int, report: int) -> None:
+    from abreast.launch import job
+
     die_with_parent(caller)
-    if failure := job.launch(partial(_call, request, result), workers):
-        os.write(report, failure.report.encode(errors="backslashreplace"))
-    os._exit(failure is not None)  # Unloading torch would take a second more.
+    job.launch(partial(_call, request, result), Settings(workers, short_reports=False), partial(_tell, report))
+
+
+def _tell(descriptor: int, report: str) -> None:
+    os.write(descriptor, report.encode(errors="backslashreplace"))
 
 
 def _call(request: int, result: int) -> None:

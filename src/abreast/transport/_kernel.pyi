@@ -2,11 +2,26 @@ from collections.abc import Callable
 from mmap import mmap
 
 class Group:
-    """One member's handle on a control segment. `find_trouble` is polled during long waits."""
+    """One member's handle on a control segment.
+
+    During a long wait, `find_trouble` is polled with the round's number and the members that have not come.
+    """
 
     def __init__(
-        self, segment: mmap, rank: int, members: int, spin_ns: int, find_trouble: Callable[[], Exception | None], /
+        self,
+        segment: mmap,
+        rank: int,
+        members: int,
+        note_bytes: int,
+        spin_ns: int,
+        find_trouble: Callable[[int, list[int]], Exception | None],
+        /,
     ) -> None: ...
+    def collect(
+        self, call: bytes, own: tuple[int, ...] | None, each: list[tuple[int, ...]] | None, in_background: bool, /
+    ) -> bool:
+        """Run a collective of collectives.h. If the members' signatures differ, all return False at once."""
+
     def gather(self, message: bytes, /) -> list[bytes]:
         """Every member's message, of any length."""
 
@@ -16,6 +31,6 @@ class Group:
         Both are packed addresses in shared memory. `spans` packs (dtype, start, stop) as uint64, in bytes.
         """
 
-def control_bytes(members: int, /) -> int: ...
+def control_bytes(members: int, note_bytes: int, /) -> int: ...
 def select_loops(portable: bool, /) -> str:
     """Use the portable loops or the processor's best, and name the choice."""

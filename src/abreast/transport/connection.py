@@ -36,7 +36,9 @@ def connect(place: Place, choice: str, device: torch.device) -> Transport:
     if choice in ("gloo", "nccl"):
         return Distributed(store, place.rank, place.workers, choice, one_host=one_host)
     try:
-        shared = SharedMemory(native.join(store, place.rank, place.workers), place.rank, place.workers)
+        shared = SharedMemory(
+            native.join(store, place.rank, range(place.workers), place.workers), place.rank, place.workers
+        )
     except native.UnavailableError as error:
         if choice == "shm":
             raise _refusal(error) from None

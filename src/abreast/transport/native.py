@@ -4,12 +4,14 @@ import json
 import os
 import socket
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from torch.distributed import Store
 
 from abreast import cores
+from abreast.transport.lookout import Lookout
 from abreast.transport.segment import Segment
 
 if TYPE_CHECKING:
@@ -33,9 +35,14 @@ class Membership:
     group: "Group"
     presence: "Presence"
     segment: Segment
+    lookout: Lookout
 
     def leave(self, error: BaseException | None) -> None:
         self.presence.leave(error)
+        self.close()
+
+    def close(self) -> None:
+        self.presence.withdraw()
         self.segment.close()
 
 
@@ -50,8 +57,12 @@ def obstacle() -> str | None:
     return None
 
 
-def join(store: Store, rank: int, members: int) -> Membership:
-    """Whether members share a host is decided by really sharing a segment."""
+def join(store: Store, rank: int, ranks: Sequence[int], crowd: int, note_bytes: int = 32 << 10) -> Membership:
+    """Whether members share a host is decided by really sharing a segment.
+
+    `rank` counts within the group. `ranks` are the members' numbers in the whole job, of `crowd` workers.
+    """
+    members = len(ranks)
     segment, presence = None, None
     problem = obstacle()
     try:
@@ -59,7 +70,7 @@ def join(store: Store, rank: int, members: int) -> Membership:
             from abreast.transport import _kernel
             from abreast.transport.presence import FAREWELL_BYTES, Presence
 
-            control_bytes = _kernel.control_bytes(members)
+            control_bytes = _kernel.control_bytes(members, note_bytes)
             if rank == 0:
                 segment = Segment.create(control_bytes + members * FAREWELL_BYTES)
                 segment.reserve(0, len(segment.memory))
@@ -67,7 +78,7 @@ def join(store: Store, rank: int, members: int) -> Membership:
             elif ticket := store.get("ticket").decode():
                 segment = Segment.open(ticket)
             if segment is not None:
-                presence = Presence(segment, control_bytes, rank, members)
+                presence = Presence(segment, control_bytes, rank, ranks)
     except OSError as error:
         problem = (
             f"rank {rank} could not {'open the' if rank else 'create a'} shared segment ({error.strerror or error})"
@@ -86,6 +97,7 @@ def join(store: Store, rank: int, members: int) -> Membership:
         raise UnavailableError(next(filter(None, problems)), one_host=len(set(hosts)) == 1)
 
     # A member that spins while another waits for a core only delays that one.
-    crowded = members > min(len({core for theirs in everyones for core in theirs}), cores.quota())
-    group = _kernel.Group(segment.memory, rank, members, 0 if crowded else _SPIN_NS, presence.find_trouble)
-    return Membership(group, presence, segment)
+    crowded = crowd > min(len({core for theirs in everyones for core in theirs}), cores.quota())
+    lookout = Lookout(presence, ranks)
+    group = _kernel.Group(segment.memory, rank, members, note_bytes, 0 if crowded else _SPIN_NS, lookout)
+    return Membership(group, presence, segment, lookout)

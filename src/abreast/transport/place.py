@@ -3,13 +3,15 @@
 import os
 import time
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import lru_cache
 
 import torch.distributed as dist
 
-from abreast.errors import UsageError, WorkerError
+from abreast import activity
+from abreast.errors import UsageError, WorkerError, name_ranks
 
-_MEETING_MINUTES = 30
+_MEETING_TIME = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,9 @@ def fresh_store(place: Place) -> dist.Store:
     return dist.PrefixStore(f"abreast/{attempt}/{meeting}", store)
 
 
-def wait_for_all(store: dist.Store, keys: list[str]) -> None:
+def wait_for_all(
+    store: dist.Store, keys: list[str], timeout: timedelta = _MEETING_TIME, *, ranks_are_workers: bool = True
+) -> None:
     """Wait for each rank's key. The store's own wait would heed neither Ctrl-C nor a worker's exit."""
     launchers = store
     while isinstance(launchers, dist.PrefixStore):
@@ -60,17 +64,24 @@ def wait_for_all(store: dist.Store, keys: list[str]) -> None:
     began = time.monotonic()
     while not store.check(keys):
         waited = time.monotonic() - began
-        time.sleep(min(0.05, waited / 4))
+        time.sleep(min(0.05, waited / 8))
         if waited < 0.2:
             continue
-        for rank, key in enumerate(keys):
-            if launchers.check([exit_key(rank)]) and not store.check([key]):
-                raise WorkerError(f"Rank {rank} exited without calling abreast.start. Every worker has to call it.")
-            if waited > _MEETING_MINUTES * 60 and not store.check([key]):
-                raise WorkerError(
-                    f"Rank {rank} has not called abreast.start within {_MEETING_MINUTES} minutes. "
-                    "See that it is running, and move long preparations into run.once."
-                )
+        exited = [rank for rank in range(len(keys)) if ranks_are_workers and launchers.check([exit_key(rank)])]
+        late = [rank for rank, key in enumerate(keys) if not store.check([key])]
+        activity.note_wait(late)
+        if gone := sorted(set(exited) & set(late)):
+            raise WorkerError(
+                f"{name_ranks(gone).capitalize()} exited without joining the others. "
+                "Every worker has to call init_process_group or abreast.start.",
+                gone,
+            )
+        if late and waited > timeout.total_seconds():
+            raise WorkerError(
+                f"{name_ranks(late).capitalize()} did not join the others within {timeout}. See that the number of "
+                "workers is the one that the script expects, and move long preparations to after the meeting.",
+                late,
+            )
 
 
 def exit_key(rank: int) -> str:

@@ -5,6 +5,7 @@ open pipe, it is not inherited by loader processes.
 """
 
 import fcntl
+from collections.abc import Sequence
 
 from abreast.errors import WorkerError
 from abreast.transport.farewells import farewell, lost_worker
@@ -14,22 +15,29 @@ FAREWELL_BYTES = 2048
 
 
 class Presence:
-    def __init__(self, segment: Segment, start: int, rank: int, members: int) -> None:
-        """Farewells are kept in `segment` from byte `start` on."""
+    def __init__(self, segment: Segment, start: int, rank: int, ranks: Sequence[int]) -> None:
+        """Farewells are kept in `segment` from byte `start` on. `ranks` are the members' numbers in the job."""
         self._segment = segment
         self._start = start
         self._rank = rank
-        self._others = [other for other in range(members) if other != rank]
+        self._others = {member: theirs for member, theirs in enumerate(ranks) if member != rank}
         fcntl.lockf(segment, fcntl.LOCK_EX, 1, rank)
 
     def find_trouble(self) -> WorkerError | None:
-        departed = {rank: self._farewell_of(rank) for rank in self._others if self._has_gone(rank)}
+        departed = {rank: self._farewell_of(member) for member, rank in self._others.items() if self._has_gone(member)}
         return lost_worker(departed) if departed else None
 
     def leave(self, error: BaseException | None) -> None:
-        words = farewell(error).encode(errors="replace")[:FAREWELL_BYTES]
+        self.say(farewell(error))
+        self.withdraw()
+
+    def say(self, words: str) -> None:
+        """What the others are to read once this member has gone."""
         start = self._start + self._rank * FAREWELL_BYTES
-        self._segment.memory[start : start + len(words)] = words
+        padded = words.encode(errors="replace")[:FAREWELL_BYTES].ljust(FAREWELL_BYTES, b"\0")
+        self._segment.memory[start : start + FAREWELL_BYTES] = padded
+
+    def withdraw(self) -> None:
         fcntl.lockf(self._segment, fcntl.LOCK_UN, 1, self._rank)
 
     def _has_gone(self, rank: int) -> bool:

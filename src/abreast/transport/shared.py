@@ -11,10 +11,9 @@ import torch
 
 from abreast.plan import Plan
 from abreast.transport.base import OutOfSharedMemoryError, Span, Transport
+from abreast.transport.codes import DTYPES
 from abreast.transport.native import Membership
 from abreast.transport.segment import Segment
-
-_DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
 
 
 class SharedMemory(Transport):
@@ -85,9 +84,7 @@ class SharedMemory(Transport):
             bytes(plan.merges),
             # Its own first: the kernel works in that one, and copies to the rest.
             array("L", firsts[self.rank :] + firsts[: self.rank]).tobytes(),
-            array(
-                "Q", [field for dtype, start, stop in spans for field in (_DTYPE_CODES[dtype], start, stop)]
-            ).tobytes(),
+            array("Q", [field for dtype, start, stop in spans for field in (DTYPES[dtype], start, stop)]).tobytes(),
         )
 
     def close(self, error: BaseException | None = None) -> None:

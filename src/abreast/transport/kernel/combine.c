@@ -2,42 +2,6 @@
 
 #include <string.h>
 
-#include "half.h"
-
-/* Intermediate results are this long, so that they never leave the first-level cache. */
-#define BLOCK_BYTES 2048
-
-typedef struct {
-    void (*add)(void *out, const void *left, const void *right, size_t count);
-    bool (*scale)(void *out, const void *in, double scale, size_t count);
-    size_t element_bytes;
-} loops;
-
-#define NAME(name) portable_##name
-#define TARGET
-#include "loops.h"
-
-/* No AVX-512: these loops wait for memory, and it slows the clock of many processors. */
-#if defined(__x86_64__)
-#define NAME(name) avx2_##name
-#define TARGET __attribute__((target("avx2")))
-#include "loops.h"
-#endif
-
-static const loops *table = portable_table;
-
-const char *combine_select(bool portable) {
-#if defined(__x86_64__)
-    if (!portable && __builtin_cpu_supports("avx2")) {
-        table = avx2_table;
-        return "avx2";
-    }
-#endif
-    (void)portable;
-    table = portable_table;
-    return "portable";
-}
-
 bool combine_accepts(const uint8_t *merges, size_t count) {
     size_t depth = 0;
     for (size_t i = 0; i < count; i++) {
@@ -48,7 +12,7 @@ bool combine_accepts(const uint8_t *merges, size_t count) {
 }
 
 bool combine(const reduction *job, size_t start, size_t stop) {
-    const loops *loop = &table[job->type];
+    const loops *loop = arithmetic_of(job->type);
     _Alignas(64) char scratch[MAX_DEPTH][BLOCK_BYTES];
     const char *stack[MAX_DEPTH] = {NULL};
     bool finite = true;
@@ -61,7 +25,7 @@ bool combine(const reduction *job, size_t start, size_t stop) {
             stack[depth++] = job->sources[i] + at;
             for (unsigned merge = 0; merge < job->merges[i]; merge++) {
                 depth--;
-                loop->add(scratch[depth - 1], stack[depth - 1], stack[depth], count);
+                loop->apply[ADD](scratch[depth - 1], stack[depth - 1], stack[depth], count);
                 stack[depth - 1] = scratch[depth - 1];
             }
         }

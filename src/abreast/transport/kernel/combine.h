@@ -5,13 +5,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* The order is repeated in shared.py. */
-typedef enum { FLOAT32, FLOAT64, BFLOAT16, FLOAT16, DTYPE_COUNT } dtype;
+#include "arithmetic.h"
 
 #define MAX_DEPTH 32
 
 typedef struct {
-    dtype type;
+    dtype type; /* A floating-point one. */
     const char *const *sources;
     const uint8_t *merges; /* After pushing source i, add the top two this many times. */
     size_t source_count;
@@ -26,6 +25,3 @@ bool combine_accepts(const uint8_t *merges, size_t count);
 /* Reduces the bytes from `start` to `stop`. Returns false if a result is not finite.
  * Every element is rounded after every operation, so neither slicing nor vector width changes a bit. */
 bool combine(const reduction *job, size_t start, size_t stop);
-
-/* Picks the widest vectors that this processor has, or the portable code. Returns the choice. */
-const char *combine_select(bool portable);

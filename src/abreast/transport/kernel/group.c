@@ -2,20 +2,32 @@
 
 #define LOOK_EVERY_NS 50000000
 
-size_t group_bytes(uint32_t members) { return sizeof(barrier_state) + 2 * (size_t)members * sizeof(mailbox); }
+size_t group_bytes(uint32_t members, size_t note_bytes) {
+    return sizeof(barrier_state) + 2 * (size_t)members * (sizeof(mailbox) + note_bytes);
+}
 
-void group_init(group *self, void *segment, uint32_t rank, uint32_t members, int64_t spin_ns) {
+void group_init(group *self, void *segment, uint32_t rank, uint32_t members, size_t note_bytes, int64_t spin_ns) {
     self->barrier = (barrier){.state = segment, .members = members, .spin_ns = spin_ns};
     self->rank = rank;
     self->rounds = 0;
-    self->mailboxes = (mailbox *)((char *)segment + sizeof(barrier_state));
+    self->mailboxes = (char *)segment + sizeof(barrier_state);
+    self->note_bytes = note_bytes;
 }
 
-mailbox *group_outbox(group *self) { return &self->mailboxes[2 * self->rank + (self->rounds + 1) % 2]; }
+static mailbox *mailbox_of(const group *self, uint32_t rank, uint64_t round) {
+    return (mailbox *)(self->mailboxes + (2 * rank + round % 2) * (sizeof(mailbox) + self->note_bytes));
+}
 
-const mailbox *group_inbox(const group *self, uint32_t rank) { return &self->mailboxes[2 * rank + self->rounds % 2]; }
+mailbox *group_outbox(group *self) { return mailbox_of(self, self->rank, self->rounds + 1); }
+
+const mailbox *group_inbox(const group *self, uint32_t rank) { return mailbox_of(self, rank, self->rounds); }
+
+bool group_has_come(const group *self, uint32_t rank) {
+    return atomic_load_explicit(&mailbox_of(self, rank, self->rounds)->round, memory_order_relaxed) >= self->rounds;
+}
 
 bool group_meet(group *self) {
+    atomic_store_explicit(&group_outbox(self)->round, self->rounds + 1, memory_order_relaxed);
     self->rounds++;
     barrier_arrive(&self->barrier);
     if (barrier_spin(&self->barrier)) return true;

@@ -1,29 +1,31 @@
-/* Collectives among the processes that map one control segment. */
+/* Meetings and messages among the processes that map one control segment. */
 #pragma once
 
+#include <stddef.h>
+
 #include "barrier.h"
-#include "combine.h"
 
 #define MAX_MEMBERS 1024
-#define NOTE_BYTES (32 * 1024 - 128)
 
 /* What one member shows the others in one round. */
 typedef struct {
     _Alignas(128) uint64_t value;
-    _Alignas(128) char note[NOTE_BYTES];
+    _Atomic uint64_t round; /* Only for telling who is late. */
+    _Alignas(128) char note[];
 } mailbox;
 
 typedef struct group {
     barrier barrier;
     uint32_t rank;
     uint64_t rounds;
-    mailbox *mailboxes;
+    char *mailboxes;
+    size_t note_bytes; /* A multiple of 128. */
     /* Called a few times a second during a long wait. Returns false to give up. */
     bool (*keep_waiting)(struct group *self);
 } group;
 
-size_t group_bytes(uint32_t members);
-void group_init(group *self, void *segment, uint32_t rank, uint32_t members, int64_t spin_ns);
+size_t group_bytes(uint32_t members, size_t note_bytes);
+void group_init(group *self, void *segment, uint32_t rank, uint32_t members, size_t note_bytes, int64_t spin_ns);
 
 /* A round: fill group_outbox, call group_meet, then read any member's group_inbox until the next
  * group_meet. Rounds alternate between two sets of mailboxes. A set is written again only after a
@@ -31,6 +33,9 @@ void group_init(group *self, void *segment, uint32_t rank, uint32_t members, int
 mailbox *group_outbox(group *self);
 bool group_meet(group *self);
 const mailbox *group_inbox(const group *self, uint32_t rank);
+
+/* Whether `rank` has come to the meeting that this member is waiting at. */
+bool group_has_come(const group *self, uint32_t rank);
 
 /* This member's part of `bytes`, cut at cache lines. */
 void group_slice(const group *self, size_t bytes, size_t *start, size_t *stop);

@@ -4,7 +4,12 @@
 #include <stddef.h>
 #include <string.h>
 
-#include "group.h"
+#include "collectives.h"
+#include "combine.h"
+#include "unpack.h"
+
+/* A thread that runs beside the training must not take its core for long. */
+#define BACKGROUND_SPIN_NS 20000
 
 typedef struct {
     PyObject_HEAD
@@ -15,10 +20,23 @@ typedef struct {
     bool busy; /* Stays set after an interrupted collective, since the members are then out of step. */
 } Group;
 
+static PyObject *late_members(const group *inner) {
+    PyObject *ranks = PyList_New(0);
+    for (uint32_t rank = 0; ranks && rank < inner->barrier.members; rank++) {
+        if (group_has_come(inner, rank)) continue;
+        PyObject *number = PyLong_FromUnsignedLong(rank);
+        if (!number || PyList_Append(ranks, number) != 0) Py_CLEAR(ranks);
+        Py_XDECREF(number);
+    }
+    return ranks;
+}
+
 static bool keep_waiting(group *inner) {
     Group *self = (Group *)((char *)inner - offsetof(Group, group));
     PyEval_RestoreThread(self->thread);
-    PyObject *trouble = PyErr_CheckSignals() == 0 ? PyObject_CallNoArgs(self->find_trouble) : NULL;
+    PyObject *trouble = NULL;
+    if (PyErr_CheckSignals() == 0)
+        trouble = PyObject_CallFunction(self->find_trouble, "KN", (unsigned long long)inner->rounds, late_members(inner));
     /* A member that has gone is no trouble if it passed this barrier first. */
     if (trouble && trouble != Py_None && !barrier_is_open(&inner->barrier))
         PyErr_SetObject((PyObject *)Py_TYPE(trouble), trouble);
@@ -51,17 +69,19 @@ static bool meet(Group *self) {
 static PyObject *Group_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *segment, *find_trouble;
     unsigned rank, members;
+    unsigned long note_bytes;
     long long spin_ns;
-    if (!PyArg_ParseTuple(args, "OIILO", &segment, &rank, &members, &spin_ns, &find_trouble)) return NULL;
+    if (!PyArg_ParseTuple(args, "OIIkLO", &segment, &rank, &members, &note_bytes, &spin_ns, &find_trouble)) return NULL;
     Group *self = (Group *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->find_trouble = Py_NewRef(find_trouble);
     if (PyObject_GetBuffer(segment, &self->segment, PyBUF_WRITABLE) != 0) goto fail;
-    if (rank >= members || members > MAX_MEMBERS || (size_t)self->segment.len < group_bytes(members)) {
+    if (rank >= members || members > MAX_MEMBERS || !note_bytes || note_bytes % 128 ||
+        (size_t)self->segment.len < group_bytes(members, note_bytes)) {
         PyErr_SetString(PyExc_ValueError, "the rank, the number of members and the segment do not fit together");
         goto fail;
     }
-    group_init(&self->group, self->segment.buf, rank, members, spin_ns);
+    group_init(&self->group, self->segment.buf, rank, members, note_bytes, spin_ns);
     self->group.keep_waiting = keep_waiting;
     return (PyObject *)self;
 fail:
@@ -77,8 +97,8 @@ static void Group_dealloc(Group *self) {
     Py_DECREF(type);
 }
 
-static size_t part_at(size_t length, size_t at) {
-    return at >= length ? 0 : length - at < NOTE_BYTES ? length - at : NOTE_BYTES;
+static size_t part_at(const group *inner, size_t length, size_t at) {
+    return length - at < inner->note_bytes ? length - at : inner->note_bytes;
 }
 
 static PyObject *Group_gather(Group *self, PyObject *message) {
@@ -90,10 +110,10 @@ static PyObject *Group_gather(Group *self, PyObject *message) {
     PyObject *messages = PyList_New(members);
     if (!messages) return NULL;
 
-    for (size_t at = 0, longest = 1; at < longest; at += NOTE_BYTES) {
+    for (size_t at = 0, longest = 1; at < longest; at += inner->note_bytes) {
         mailbox *outbox = group_outbox(inner);
         outbox->value = (uint64_t)length;
-        if (at < (size_t)length) memcpy(outbox->note, data + at, part_at((size_t)length, at));
+        if (at < (size_t)length) memcpy(outbox->note, data + at, part_at(inner, (size_t)length, at));
         if (!meet(self)) goto fail;
         for (uint32_t rank = 0; rank < members; rank++) {
             const mailbox *inbox = group_inbox(inner, rank);
@@ -105,7 +125,7 @@ static PyObject *Group_gather(Group *self, PyObject *message) {
             PyObject *received = PyList_GetItem(messages, rank);
             size_t total = (size_t)PyBytes_Size(received);
             if (total > longest) longest = total;
-            if (at < total) memcpy(PyBytes_AsString(received) + at, inbox->note, part_at(total, at));
+            if (at < total) memcpy(PyBytes_AsString(received) + at, inbox->note, part_at(inner, total, at));
         }
     }
     self->busy = false;
@@ -138,7 +158,7 @@ static PyObject *Group_sum(Group *self, PyObject *args) {
     const span *first = (const span *)spans, *end = first + (size_t)span_bytes / sizeof(span);
     bool valid = job.target_count > 0 && job.source_count == (size_t)merge_count &&
                  combine_accepts(job.merges, job.source_count);
-    for (const span *part = first; part < end; part++) valid &= part->type < DTYPE_COUNT && part->start <= part->stop;
+    for (const span *part = first; part < end; part++) valid &= part->type <= FLOAT16 && part->start <= part->stop;
     if (!valid) return PyErr_Format(PyExc_ValueError, "not a valid reduction");
     if (!begin(self)) return NULL;
 
@@ -163,7 +183,38 @@ static PyObject *Group_sum(Group *self, PyObject *args) {
     return PyBool_FromLong(finite);
 }
 
+static PyObject *run(Group *self, const collective *job, bool in_background) {
+    if (!collective_is_valid(job, &self->group)) return PyErr_Format(PyExc_ValueError, "not a valid collective");
+    if (!begin(self)) return NULL;
+    barrier *waits = &self->group.barrier;
+    int64_t spin_ns = waits->spin_ns;
+    if (in_background && spin_ns > BACKGROUND_SPIN_NS) waits->spin_ns = BACKGROUND_SPIN_NS;
+    release_gil(self);
+    outcome result = collective_run(job, &self->group);
+    take_gil(self);
+    waits->spin_ns = spin_ns;
+    if (result == GAVE_UP) return NULL;
+    self->busy = false;
+    return PyBool_FromLong(result == DONE);
+}
+
+static PyObject *Group_collect(Group *self, PyObject *const *args, Py_ssize_t count) {
+    collective job = {0};
+    view own;
+    if (count != 4) return PyErr_Format(PyExc_TypeError, "collect takes four arguments");
+    if (!unpack_call(args[0], &job.call)) return NULL;
+    if (args[1] != Py_None) {
+        if (!unpack_view(args[1], &own)) return NULL;
+        job.own = &own;
+    }
+    if (args[2] != Py_None && !(job.each = unpack_views(args[2], &job.each_count))) return NULL;
+    PyObject *result = run(self, &job, args[3] == Py_True);
+    PyMem_Free((void *)job.each);
+    return result;
+}
+
 static PyMethodDef Group_methods[] = {
+    {"collect", (PyCFunction)(void (*)(void))Group_collect, METH_FASTCALL, NULL},
     {"gather", (PyCFunction)Group_gather, METH_O, NULL},
     {"sum", (PyCFunction)Group_sum, METH_VARARGS, NULL},
     {NULL},
@@ -180,12 +231,14 @@ static PyType_Spec Group_spec = {"abreast.transport._kernel.Group", sizeof(Group
 
 static PyObject *control_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned members;
-    return PyArg_ParseTuple(args, "I", &members) ? PyLong_FromSize_t(group_bytes(members)) : NULL;
+    unsigned long note_bytes;
+    if (!PyArg_ParseTuple(args, "Ik", &members, &note_bytes)) return NULL;
+    return PyLong_FromSize_t(group_bytes(members, note_bytes));
 }
 
 static PyObject *select_loops(PyObject *Py_UNUSED(module), PyObject *args) {
     int portable;
-    return PyArg_ParseTuple(args, "p", &portable) ? PyUnicode_FromString(combine_select(portable)) : NULL;
+    return PyArg_ParseTuple(args, "p", &portable) ? PyUnicode_FromString(arithmetic_select(portable)) : NULL;
 }
 
 static PyMethodDef functions[] = {
@@ -197,7 +250,7 @@ static PyMethodDef functions[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__kernel(void) {
-    combine_select(false);
+    arithmetic_select(false);
     PyObject *module = PyModule_Create(&definition);
     PyObject *type = module ? PyType_FromSpec(&Group_spec) : NULL;
     if (!type || PyModule_AddObjectRef(module, "Group", type) != 0) Py_CLEAR(module);

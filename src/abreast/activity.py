@@ -1,0 +1,73 @@
+"""What this process is doing with the others. The backend and the transports write it; the launcher reads it."""
+
+import math
+import mmap
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+NOTE_BYTES = 1024
+_HALF = NOTE_BYTES // 2
+_FRESH_SECONDS = 0.4
+
+
+@dataclass
+class Wait:
+    late: list[int]
+    """The ranks that have not come."""
+    call: str = ""
+    seen: float = field(default_factory=time.monotonic)
+
+
+rank: int | None = None
+"""Known once this process has joined others, which may differ from the launcher's numbering."""
+
+longest_timeout = 0.0
+"""In seconds, of those that the script gave its process groups."""
+
+note: bytearray | mmap.mmap = bytearray(NOTE_BYTES)
+"""The last collective. Under the launcher this is shared memory, which can be read after a SIGKILL."""
+
+background_error: BaseException | None = None
+"""DDP passes on only the text of what fails in a collective."""
+
+_wait: Wait | None = None
+
+
+def note_call(call: str, site: str) -> None:
+    note[:NOTE_BYTES] = _packed(call, site)
+
+
+@lru_cache(maxsize=1024)
+def _packed(*parts: str) -> bytes:
+    return b"".join(part.encode(errors="replace")[:_HALF].ljust(_HALF, b"\0") for part in parts)
+
+
+def read_note(packed: bytes) -> tuple[str, str]:
+    """The call and its site, which are empty before the first."""
+    call, site = (part.rstrip(b"\0").decode(errors="replace") for part in (packed[:_HALF], packed[_HALF:]))
+    return call, site
+
+
+def note_wait(late: list[int], call: str = "") -> None:
+    """To be called again and again during a long wait, so that its end costs nothing."""
+    global _wait
+    _wait = Wait(late, call)
+
+
+@contextmanager
+def waiting(late: list[int], call: str) -> Iterator[None]:
+    """For a wait that cannot keep calling `note_wait`."""
+    global _wait
+    _wait = Wait(late, call, math.inf)
+    try:
+        yield
+    finally:
+        _wait = None
+
+
+def current_wait() -> Wait | None:
+    wait = _wait
+    return wait if wait is not None and time.monotonic() - wait.seen < _FRESH_SECONDS else None

@@ -1,0 +1,89 @@
+"""A group's shared memory: runs one collective at a time, and explains why one fails."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from datetime import timedelta
+
+from torch.distributed import Store
+
+from abreast.backend.calls import Call
+from abreast.backend.views import View
+from abreast.errors import MismatchError, WorkerError, name_ranks, show_sides
+from abreast.transport import native
+
+# Twice this for each member is all the staging memory. It fits the second-level cache.
+_NOTE_BYTES = 256 << 10
+
+_OUT_OF_STEP = (
+    "Every rank must make the same collectives in the same order. Look for a condition that differs between "
+    "ranks, or for uneven numbers of batches (DDP's join() allows those)."
+)
+_OTHER_ARGUMENTS = "Every rank must pass the same shape, dtype, reduce op and root, and outputs that fit."
+
+
+class Channel:
+    def __init__(self, store: Store, rank: int, ranks: Sequence[int], world: int, timeout: timedelta) -> None:
+        """`rank` counts within the group; `ranks` are the members' numbers in the `world`."""
+        self._ranks = ranks
+        self._membership = native.join(store, rank, ranks, world, _NOTE_BYTES)
+        self._kernel = self._membership.group
+        self._lookout = self._membership.lookout
+        self._broken: BaseException | None = None
+        self._last: tuple[Call, str] | None = None
+        self.set_timeout(timeout)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._lookout.patience = timeout.total_seconds()
+
+    def run(self, call: Call, site: str, own: View | None, each: list[View] | None, in_background: bool) -> None:
+        if self._broken is not None:
+            raise _again(self._broken)
+        self._lookout.call = call.text
+        self._last = call, site
+        try:
+            agreed = self._kernel.collect(call.packed, own, each, in_background)
+        except ValueError:  # Refused before it began.
+            raise
+        except BaseException as error:
+            # The members are out of step for good, so the others need not wait for this one.
+            self._broken = error
+            self._membership.presence.leave(error)
+            raise
+        if not agreed:
+            raise self._mismatch(call, site)
+
+    def _mismatch(self, call: Call, site: str) -> MismatchError:
+        if (handled := sys.exception()) is not None:
+            site += f", while handling {type(handled).__name__}"
+        texts, sites = zip(*map(json.loads, self._kernel.gather(json.dumps([call.text, site]).encode())), strict=True)
+        usual, votes = Counter(texts).most_common(1)[0]
+        odd = [rank for rank, text in zip(self._ranks, texts, strict=True) if text != usual and 2 * votes > len(texts)]
+        who = f", with {name_ranks(odd)} against the rest" if odd else ""
+        sides = {rank: f"{text} at {site}" for rank, text, site in zip(self._ranks, texts, sites, strict=True)}
+        one_call = len(set(sites)) == len({text.partition("(")[0] for text in texts}) == 1
+        remedy = _OTHER_ARGUMENTS if one_call else _OUT_OF_STEP
+        return MismatchError(f"The ranks disagree on a collective{who}:\n{show_sides(sides)}\n{remedy}")
+
+    def abandon(self) -> None:
+        """End any wait, from another thread."""
+        self._lookout.abandoned = True
+
+    def say_farewell(self, words: str) -> None:
+        """What those who still wait are told, once this member has left or exited."""
+        if self._broken is None:
+            last = (
+                f"its last collective was {self._last[0].text} at {self._last[1]}"
+                if self._last
+                else "it made no collective"
+            )
+            self._membership.presence.say(f"{words} while others still needed it; {last}.\n{_OUT_OF_STEP}")
+
+    def close(self) -> None:
+        self._membership.close()
+
+
+def _again(earlier: BaseException) -> WorkerError:
+    words = f"This process group is unusable, since an earlier collective failed: {str(earlier) or repr(earlier)}"
+    return WorkerError(words, getattr(earlier, "ranks", ()))

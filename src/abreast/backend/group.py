@@ -1,0 +1,220 @@
+"""The process group: sends each call to shared memory or to the backends that torch has put in it."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Work
+
+from abreast import activity, callsite
+from abreast.backend.channel import Channel
+from abreast.backend.operations import Operations
+from abreast.backend.uncompiled import uncompiled
+from abreast.backend.views import is_in_host_memory
+from abreast.backend.works import Line, Message
+from abreast.errors import notify
+from abreast.transport.native import UnavailableError
+
+_EARLIER_NAMES = {
+    "_allgather_base": "all_gather_single",
+    "allgather_into_tensor_coalesced": "all_gather_single_coalesced",
+    "_reduce_scatter_base": "reduce_scatter_single",
+    "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
+    "alltoall_base": "all_to_all_single",
+}
+_CPU = torch.device("cpu")
+
+
+@uncompiled
+class Group(dist.ProcessGroup):
+    """Its collectives are added below. Until `connect` and after `shutdown` it is torch's own group."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]  # The form with a store refuses subclasses.
+        self._store = store
+        self._pid = os.getpid()
+        self._channel: Channel | None = None
+        self._line = Line()
+        self._ranks: Sequence[int] = range(size)
+        self._operations = Operations(rank, self._ranks)
+        self._others_on_gloo = True
+        self._gloo_may_be_busy = False
+        # A call to the base class would come back here through torch's trampoline.
+        self._stock = dist.ProcessGroup(store, rank, size)
+
+    def _register_backend(self, device: torch.device, backend_type: Any, backend: Any) -> None:
+        super()._register_backend(device, backend_type, backend)
+        self._stock._register_backend(device, backend_type, backend)
+        self._others_on_gloo &= backend.name() == "gloo"
+
+    def _set_default_backend(self, backend_type: Any) -> None:
+        super()._set_default_backend(backend_type)
+        self._stock._set_default_backend(backend_type)
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def split_group(self, *args: Any, **kwargs: Any) -> dist.ProcessGroup | None:
+        return self._stock.split_group(*args, **kwargs)
+
+    def merge_remote_group(self, *args: Any, **kwargs: Any) -> dist.ProcessGroup:
+        return self._stock.merge_remote_group(*args, **kwargs)
+
+    def connect(self, ranks: Sequence[int], timeout: timedelta) -> None:
+        """`ranks` are the members' numbers in the default group."""
+        self._stock._set_group_name(self.group_name)
+        is_default = not dist.is_initialized()
+        world = len(ranks) if is_default else dist.get_world_size()
+        self._ranks, self._operations = ranks, Operations(self.rank(), ranks)
+        # Members can leave and meet again under one name, and must not find their old keys.
+        meeting = self._store.add(f"abreast/meetings/{self.rank()}", 1)
+        try:
+            store = dist.PrefixStore(f"abreast/{meeting}", self._store)
+            self._channel = Channel(store, self.rank(), ranks, world, timeout)
+        except UnavailableError as error:
+            if error.one_host and is_default and self.rank() == 0:
+                notify(f"using Gloo, which is slower and does not compare the ranks' calls, because {error}")
+            return
+        atexit.register(self._at_exit)
+
+    def _collect(self, name: str, plan: Callable[..., Any], arguments: tuple[Any, ...]) -> Work:
+        channel, options = self._channel, arguments[-1]
+        if channel is None or not (_on_host(arguments) if len(arguments) > 1 else self._meets_on_host(options)):
+            return self._pass_on(name, *arguments)
+        steps, outputs = plan(self._operations, *arguments)
+        site = callsite.here()
+        native = True
+        for call, _, _ in steps:
+            activity.note_call(call.text, site)
+            native &= call.native
+
+        pinned: list[Any] = []
+
+        def action(in_background: bool) -> None:
+            for call, own, each in steps:
+                if native or not call.native:
+                    channel.run(call, site, own, each, in_background)
+            if not native:
+                getattr(self._stock, name)(*arguments).wait()
+            pinned.clear()
+
+        asynchronous = getattr(options, "asyncOp", True)
+        if asynchronous and native:
+            # The steps hold addresses, and the caller may give a tensor other memory meanwhile.
+            pinned += _storages(arguments)
+        return self._line.submit(action, outputs, asynchronous)
+
+    def _meets_on_host(self, options: Any) -> bool:
+        """A barrier also ends what Gloo has begun on other devices."""
+        return not self._gloo_may_be_busy if self._others_on_gloo else options.device == _CPU
+
+    def _pass_on(self, name: str, *arguments: Any) -> Work:
+        if self._others_on_gloo:
+            self._line.drain()  # Gloo pairs calls by their order.
+            self._gloo_may_be_busy = name != "barrier"
+        work: Work = getattr(self._stock, name)(*arguments)
+        return work
+
+    def monitored_barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._line.drain()
+        self._stock.monitored_barrier(*args, **kwargs)  # type: ignore[attr-defined]
+
+    def send(self, tensors: list[torch.Tensor], dstRank: int, tag: int) -> Work:
+        return self._message(self._stock.send(tensors, dstRank, tag), tensors, "send", dstRank)
+
+    def recv(self, tensors: list[torch.Tensor], srcRank: int, tag: int) -> Work:
+        return self._message(self._stock.recv(tensors, srcRank, tag), tensors, "recv", srcRank)
+
+    def recv_anysource(self, tensors: list[torch.Tensor], tag: int) -> Work:
+        return Message(self._stock.recv_anysource(tensors, tag), "recv()", [])
+
+    def _message(self, work: Work, tensors: list[torch.Tensor], name: str, peer: int) -> Work:
+        if not tensors[0].is_cpu:
+            return work
+        text = f"{name}({'to' if name == 'send' else 'from'} rank {self._ranks[peer]})"
+        activity.note_call(text, callsite.here())
+        return Message(work, text, [self._ranks[peer]])
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._stock.set_timeout(timeout)
+        if self._channel is not None:
+            self._channel.set_timeout(timeout)
+
+    def shutdown(self) -> None:
+        failing = sys.exception() is not None
+        self._leave(f"destroyed its process group at {callsite.here()}", failing=failing)
+        self._stock.shutdown()
+        if not failing:
+            self._line.raise_unseen()
+
+    def abort(self) -> None:
+        self._leave(f"aborted its process group at {callsite.here()}", failing=True)
+        self._stock.abort()
+
+    def _leave(self, words: str, *, failing: bool) -> None:
+        if (channel := self._channel) is not None:
+            self._finish(channel, words, failing=failing)
+            self._channel = None
+            channel.close()
+            atexit.unregister(self._at_exit)
+
+    def _finish(self, channel: Channel, words: str, *, failing: bool) -> None:
+        if failing:
+            channel.abandon()
+        self._line.close()
+        channel.say_farewell(words)
+
+    def _at_exit(self) -> None:
+        """It stays a member, since the script's own exit handlers may still need the group."""
+        if self._channel is None or os.getpid() != self._pid:
+            return
+        error = getattr(sys, "last_value", None)
+        words = "ended its program" if error is None else f"failed with {type(error).__name__}"
+        self._finish(self._channel, words, failing=error is not None)
+        if error is None and self._line.unseen is not None:
+            notify(f"a collective that rank {self._ranks[self.rank()]} never waited for failed: {self._line.unseen}")
+
+
+def _on_host(values: Sequence[Any]) -> bool:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            if not is_in_host_memory(value):
+                return False
+        elif type(value) is list and not _on_host(value):
+            return False
+    return True
+
+
+def _storages(values: Sequence[Any]) -> list[Any]:
+    return [
+        value.untyped_storage() if isinstance(value, torch.Tensor) else _storages(value)
+        for value in values
+        if isinstance(value, torch.Tensor | list)
+    ]
+
+
+def _routed(name: str, plan: Callable[..., Any]) -> Callable[..., Work]:
+    arity = plan.__code__.co_argcount - 1
+
+    @uncompiled
+    def collective(self: Group, *arguments: Any, **named: Any) -> Work:
+        if named.keys() == {"opts"}:
+            arguments, named = (*arguments, named["opts"]), {}
+        if len(arguments) == arity and not named and type(arguments[-1]).__name__.endswith("Options"):
+            return self._collect(name, plan, arguments)
+        # A short form such as allreduce(tensor). torch expands it, and for most calls comes back here.
+        self._line.drain()
+        work: Work = getattr(dist.ProcessGroup, name)(self, *arguments, **named)
+        return work
+
+    return collective
+
+
+for _name in dir(dist.ProcessGroup):
+    if not _name.startswith("__") and (_plan := vars(Operations).get(_EARLIER_NAMES.get(_name, _name))):
+        setattr(Group, _name, _routed(_name, _plan))

@@ -1,0 +1,72 @@
+"""Fits torch.distributed and argparse to the launcher, in a process of the job."""
+
+import argparse
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from abreast import activity
+from abreast.launch import briefing, link
+
+LOCAL_RANK_OPTIONS = ("--local-rank", "--local_rank")
+
+
+def install() -> None:
+    import torch.distributed as dist
+
+    if (told := briefing.read()) is None or not dist.is_available():
+        return
+    from abreast.launch import rendezvous
+
+    if not rendezvous.install():  # This process has been here, or has forked from one that has.
+        return
+    if told.serve_gloo:
+        from abreast.backend import registration
+
+        registration.serve_gloo_too()
+    if told.pass_local_rank:
+        _give_parsers_the_local_rank()
+    _watch_groups(dist.distributed_c10d, told.hang_timeout)
+
+
+def _watch_groups(c10d: Any, hang_timeout: float | None) -> None:
+    if hang_timeout is not None:
+        # A group that the script gave no timeout is not to give up before the launcher does.
+        c10d.default_pg_timeout = max(c10d.default_pg_timeout, timedelta(seconds=hang_timeout + 60))
+    helper = c10d._new_process_group_helper
+    signature = inspect.signature(helper)
+
+    @functools.wraps(helper)
+    def new_group(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        if not given["global_ranks_in_group"]:
+            activity.rank = given["group_rank"]
+        if isinstance(timeout := given.get("timeout"), timedelta):
+            activity.longest_timeout = max(activity.longest_timeout, timeout.total_seconds())
+        link.open_once()
+        return helper(*args, **kwargs)
+
+    c10d._new_process_group_helper = new_group
+
+
+def _give_parsers_the_local_rank() -> None:
+    """Only a parser that has the option gets it, in its own spelling, wherever it is defined."""
+    parse = argparse.ArgumentParser.parse_known_args
+
+    @functools.wraps(parse)
+    def parse_known_args(
+        self: argparse.ArgumentParser, args: Sequence[str] | None = None, namespace: Any = None
+    ) -> Any:
+        for option in LOCAL_RANK_OPTIONS:
+            action = self._option_string_actions.get(option)
+            if action is not None and action.nargs != 0 and "LOCAL_RANK" in os.environ:
+                # First, so that a value on the command line wins.
+                args = [f"{option}={os.environ['LOCAL_RANK']}", *(sys.argv[1:] if args is None else args)]
+                break
+        return parse(self, args, namespace)
+
+    argparse.ArgumentParser.parse_known_args = parse_known_args  # type: ignore[method-assign, assignment]

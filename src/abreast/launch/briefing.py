@@ -1,0 +1,36 @@
+"""What the launcher tells a job's processes. It is in their environment, so their own children have it too."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+
+VARIABLE = "ABREAST_BRIEFING"
+
+
+@dataclass(frozen=True)
+class Briefing:
+    address: str
+    """Of the launcher's Unix socket."""
+    port: int
+    """Of the launcher's store."""
+    run_id: str
+    worker: int
+    """The worker that this process is, or descends from."""
+    workers: int
+    serve_gloo: bool
+    pass_local_rank: bool
+    hang_timeout: float | None
+    loopback_variables: list[str]
+    """Those that the launcher has set to keep Gloo and NCCL on loopback."""
+
+    def encode(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+
+def read() -> Briefing | None:
+    """None outside a job, and under another launcher that runs within one."""
+    if not (text := os.environ.get(VARIABLE)):
+        return None
+    briefing = Briefing(**json.loads(text))
+    return briefing if os.environ.get("TORCHELASTIC_RUN_ID", briefing.run_id) == briefing.run_id else None

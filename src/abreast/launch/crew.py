@@ -1,0 +1,182 @@
+"""The workers of one attempt at a job: their processes, their output and what is known of them."""
+
+import contextlib
+import os
+import selectors
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from abreast.launch import ports, starting
+from abreast.launch.contacts import Contact, Switchboard
+from abreast.launch.failure import Failure
+from abreast.launch.guardian import Signals, end_descendants
+from abreast.launch.link import SIGHTING_SECONDS
+from abreast.launch.programs import Command
+from abreast.launch.relay import Relay
+from abreast.launch.reports import State
+from abreast.launch.settings import Settings
+
+_ANSWER_SECONDS = 0.25
+
+
+@dataclass
+class Worker:
+    rank: int
+    pid: int
+    status: int | None = None
+
+
+class Crew:
+    def __init__(self, settings: Settings, relay: Relay, signals: Signals) -> None:
+        self.workers: list[Worker] = []
+        self.now = 0.0
+        """Seconds that the job has run, without those that it spent suspended."""
+        self._settings = settings
+        self._relay = relay
+        self._signals = signals
+        # Bound before any worker starts, so nobody can take the port.
+        self._listener = ports.listen(settings.port)
+        self._switchboard = Switchboard(lambda: self.now)
+
+    def start(self, program: starting.Program, attempt: int, *, by_fork: bool) -> None:
+        """In a forked worker this ends in SystemExit."""
+        port = self._listener.getsockname()[1]
+        for rank in range(self._settings.workers):
+            variables = starting.environment(self._settings, rank, attempt, port, self._switchboard.address)
+            streams = self._relay.connect(rank, attempt)
+            variables |= self._relay.variables()
+            if by_fork and not isinstance(program, Command):
+                pid = starting.fork(program, variables, streams, self._disown)
+            else:
+                pid = starting.spawn(program, variables, streams)
+            self.workers.append(Worker(rank, pid))
+            self._relay.let_go()
+
+        from torch.distributed import TCPStore
+
+        # Only now, since its thread would not survive a fork.
+        self._store = TCPStore(
+            ports.LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=self._listener.detach()
+        )
+        self._selector = selectors.DefaultSelector()
+        for part in (self._signals, self._switchboard, self._relay):
+            part.serve(self._selector)
+        self._clock = time.monotonic()
+
+    def _disown(self) -> None:
+        self._listener.close()
+        self._switchboard.listener.close()
+        self._signals.disown()
+        self._relay.disown()
+
+    @property
+    def contacts(self) -> list[Contact]:
+        return [contact for contact in self._switchboard.contacts if contact.pid]
+
+    @property
+    def running(self) -> list[Worker]:
+        return [worker for worker in self.workers if worker.status is None]
+
+    def pump(self, seconds: float) -> None:
+        """Wait at most that long for something to happen, and take note of it."""
+        hurry = self._relay.has_text_waiting or self._signals.pending
+        events = self._selector.select(min(seconds, 0.02) if hurry else seconds)
+        before, self._clock = self._clock, time.monotonic()
+        self.now += min(self._clock - before, seconds + 1)
+        # A worker that has ended has also said all that it will, so this is read after its status.
+        if self._reap():
+            events = self._selector.select(0)
+        for key, _ in events:
+            key.data()
+            self._relay.hide_interruptions = self._signals.interrupted
+        self._relay.tick()
+        if self._signals.orphaned:
+            end_descendants()
+            self._switchboard.close()
+            os._exit(1)
+
+    def pump_until(self, done: Callable[[], object], seconds: float) -> None:
+        deadline = self.now + seconds
+        while not done() and self.now < deadline:
+            self.pump(min(0.02, deadline - self.now))
+
+    def drain(self) -> None:
+        """Take what the workers have written so far. One that never stops writing is not waited for."""
+        self.pump_until(lambda: not self._selector.select(0), _ANSWER_SECONDS if self.running else 60)
+
+    def _reap(self) -> bool:
+        from abreast.transport.place import exit_key
+
+        found = False
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:  # Adopted orphans too.
+                for worker in self.running:
+                    if worker.pid == ended[0]:
+                        worker.status, found = os.waitstatus_to_exitcode(ended[1]), True
+                        self._store.set(exit_key(worker.rank), "")
+        return found
+
+    def signal(self, number: int, workers: list[Worker]) -> None:
+        for worker in workers:
+            with contextlib.suppress(PermissionError):
+                os.kill(worker.pid, number)
+
+    def contacts_by_rank(self) -> dict[int, Contact | None]:
+        """A worker that has started ranks of its own, or is a shell around one, is represented by them."""
+        found: dict[int, Contact | None] = {}
+        contacts = sorted(self.contacts, key=lambda contact: contact.connected)
+        members = {contact.worker for contact in contacts if contact.sighting.rank is not None}
+        found |= {worker.rank: None for worker in self.workers if worker.rank not in members}
+        found |= {contact.worker: contact for contact in contacts if contact.worker not in members}
+        found |= {contact.sighting.rank: contact for contact in contacts if contact.sighting.rank is not None}
+        return dict(sorted(found.items()))
+
+    def waited(self, contact: Contact) -> float:
+        """How long it has been in one wait for others."""
+        answers = contact.connected and self.now - contact.seen < 4 * SIGHTING_SECONDS
+        return self.now - contact.waiting_since if answers and contact.waiting_since is not None else 0.0
+
+    def survey(self, failures: dict[int, Failure], *, final: bool) -> dict[int, State]:
+        """Ask every rank where it is. Only when the job is to end anyway are silent ones made to tell."""
+        contacts, asked = self.contacts_by_rank(), self.now
+        live = [contact for contact in contacts.values() if contact and contact.connected and not contact.failure]
+        stopped = [contact for contact in live if contact.is_stopped()]
+
+        def silent() -> list[Contact]:
+            return [contact for contact in live if contact.connected and contact.seen <= asked]
+
+        for one in live:
+            one.ask()
+        self.pump_until(lambda: set(silent()) <= set(stopped), _ANSWER_SECONDS)
+        states = {}
+        for rank, contact in contacts.items():
+            state = states[rank] = State(failure=failures.get(rank), current=False)
+            if contact is None:
+                state.ended = "finished" if self.workers[rank].status is not None else ""
+                continue
+            state.sighting, state.last_call = contact.sighting, contact.last_call()
+            state.current = contact.connected and contact.seen > asked
+            state.failure = state.failure or contact.failure
+            state.ended = "" if contact.connected else "finished"
+            state.stopped, state.waited = contact in stopped, self.waited(contact)
+
+        # Only now, since a stopped rank is woken for it and the others would move on.
+        forced = silent() if final else []
+        for one in forced:
+            one.force_dump()
+        self.pump_until(lambda: all(contact.dump() for contact in forced), _ANSWER_SECONDS)
+        for rank, contact in contacts.items():
+            if contact is not None and (dumped := contact.dump()):
+                states[rank].sighting, states[rank].current = dumped, True
+        return states
+
+    def close(self) -> None:
+        """End whatever is left of the attempt."""
+        end_descendants(grace=0 if self.running else 0.5, pause=self.pump)
+        self.pump(0)
+        self.drain()
+        self._relay.close()
+        self._selector.close()
+        self._switchboard.close()
+        del self._store
