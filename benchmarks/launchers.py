@@ -32,8 +32,9 @@ def job(launcher, workers, *arguments, flags=()):
         try:
             yield process
         finally:
-            process.terminate()
-            process.communicate()
+            if process.poll() is None:
+                process.terminate()
+                process.communicate()
 
 
 def run(launcher, workers, *arguments):
@@ -96,6 +97,7 @@ def failures(out, _):
     def until_told(launcher, fault):
         with job(launcher, 2, "faulty", out, "--fault", fault) as process:
             lines = [(time.time(), line) for line in process.stderr]
+            process.wait()
         told = next(when for when, line in lines if line.startswith(("abreast: ", "Root Cause")))
         return told - float((out / "fault").read_text())
 

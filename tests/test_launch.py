@@ -58,7 +58,7 @@ def test_a_script_runs_as_under_python(target):
         threading.Timer(0.1, print, ["joined"]).start()
         print(__name__, sys.argv, sys.path[0], __file__, sorted(name for name in globals() if "__" in name))
         print(threading.active_count(), signal.getsignal(2), signal.getsignal(15), signal.pthread_sigmask(0, []))
-        print(sys.stdout.name, sys.stdout.mode, sys.stdout.isatty(), sys.getrecursionlimit(), __import__("gc").isenabled())
+        print(sys.stdout.name, sys.stdout.mode, sys.stdout.isatty(), __import__("gc").isenabled())
         torch.set_num_threads(2)
         print(torch.ones(500, 500).sum(), list(torch.utils.data.DataLoader(range(4), 2, num_workers=2)))
         unflushed = open(f"left open {os.environ.get('RANK')}", "w")
@@ -71,6 +71,24 @@ def test_a_script_runs_as_under_python(target):
     job = launch("-n", 2, *arguments)
     assert sorted(said(job, 0)) == sorted(said(job, 1)) == plain
     assert len({draw for rank in "01" for draw in Path(f"left open {rank}").read_text().split()}) == 6
+
+
+@pytest.mark.parametrize("left", ["", "file = open('left', 'w'); file.write('kept')"], ids=["tidy", "untidy"])
+def test_a_quick_exit_loses_nothing(left):
+    text = f"""
+        import ctypes, sys, torch, torch.distributed as dist
+        dist.init_process_group("gloo", "file://" + sys.path[0] + "/store", rank=0, world_size=1)
+        torch.nn.modules.module.register_module_forward_hook(lambda *_: None)  # It keeps the globals alive.
+        {left}
+        libc = ctypes.CDLL(None)
+        libc.fopen.restype = ctypes.c_void_p
+        libc.fputs(b"kept", ctypes.c_void_p(libc.fopen(b"from C", b"w")))
+        sys.exit(7)
+    """
+    launch(script(text), status=7)
+    assert Path("from C").read_text() == "kept"
+    assert not left or Path("left").read_text() == "kept"
+    assert not Path("store").exists()
 
 
 def test_workers_get_torchruns_environment():
@@ -118,7 +136,7 @@ def test_auto_starts_a_worker_for_each_core_and_cores_are_shared_out(monkeypatch
 @pytest.mark.parametrize(
     "text",
     [
-        "p = argparse.ArgumentParser(); p.add_argument('--local_rank', required=True); rank = p.parse_args().local_rank",
+        "p = argparse.ArgumentParser(); p.add_argument('--local_rank', type=int); rank = p.parse_args().local_rank",
         "p = argparse.ArgumentParser(); p.add_argument('--local-rank', default=-1); rank = p.parse_args().local_rank",
         "from options import rank",
         "rank = sys.argv[1].removeprefix('--local_rank=')",

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Work
+from torch._C._distributed_c10d import AllreduceOptions, Work
 
 from abreast import activity, callsite
 from abreast.backend.channel import Channel
-from abreast.backend.operations import Operations
+from abreast.backend.operations import Operations, plain_all_reduce
 from abreast.backend.uncompiled import uncompiled
 from abreast.backend.views import is_in_host_memory
-from abreast.backend.works import Line, Message
+from abreast.backend.works import Finished, Line, Message
 from abreast.errors import notify
 from abreast.transport.native import UnavailableError
 
@@ -81,6 +81,20 @@ class Group(dist.ProcessGroup):
                 notify(f"using Gloo, which is slower and does not compare the ranks' calls, because {error}")
             return
         atexit.register(self._at_exit)
+
+    def allreduce(self, *arguments: Any, **named: Any) -> Work:
+        """A short cut for the commonest call, whose time would else be nearly all Python's."""
+        tensors, opts = arguments if len(arguments) == 2 else (None, None)
+        if type(opts) is AllreduceOptions and type(tensors) is list and not opts.asyncOp:
+            call, channel = plain_all_reduce(tensors, opts), self._channel
+            if call is not None and channel is not None and self._line.take_turn():
+                try:
+                    activity.note_call(call.text, site := callsite.here())
+                    channel.run(call, site, (tensors[0].data_ptr(), tensors[0].nbytes), None, False)
+                finally:
+                    self._line.end_turn()
+                return Finished(tensors)
+        return _any_all_reduce(self, *arguments, **named)
 
     def _collect(self, name: str, plan: Callable[..., Any], arguments: tuple[Any, ...]) -> Work:
         channel, options = self._channel, arguments[-1]
@@ -215,6 +229,8 @@ def _routed(name: str, plan: Callable[..., Any]) -> Callable[..., Work]:
     return collective
 
 
-for _name in dir(dist.ProcessGroup):
+_any_all_reduce = _routed("allreduce", Operations.allreduce)
+
+for _name in set(dir(dist.ProcessGroup)) - set(vars(Group)):
     if not _name.startswith("__") and (_plan := vars(Operations).get(_EARLIER_NAMES.get(_name, _name))):
         setattr(Group, _name, _routed(_name, _plan))

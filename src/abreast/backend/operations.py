@@ -18,7 +18,7 @@ Step = tuple[Call, View | None, list[View] | None]
 Plan = tuple[list[Step], list[Tensor]]
 """The steps, and the tensors that the work's result lists."""
 
-_STRIDED = torch.strided
+_STRIDED, _REDUCE = torch.strided, Kind.REDUCE
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -31,6 +31,15 @@ def _compared(name: str, tensors: Sequence[Tensor], op: Op | None = None, remark
         remark += str(first.layout).removeprefix("torch.")
     shapes = tuple(tensor.shape for tensor in tensors)
     return describe(name, None, first.dtype if first is not None else None, shapes, op, EVERYONE, remark), None, None
+
+
+def plain_all_reduce(tensors: list[Tensor], opts: Any) -> Call | None:
+    """The call, if the kernel serves it and it is of one ordinary, contiguous tensor."""
+    tensor = tensors[0] if len(tensors) == 1 else None
+    if type(tensor) is Tensor and tensor.is_cpu and tensor.layout is _STRIDED and tensor.is_contiguous():
+        call = describe("all_reduce", _REDUCE, tensor.dtype, (tensor.shape,), op_of(opts.reduceOp))
+        return call if call.native else None
+    return None
 
 
 class Operations:

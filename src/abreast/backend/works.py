@@ -24,7 +24,7 @@ class Finished(Work):
     """A collective that has succeeded."""
 
     def __init__(self, outputs: list[torch.Tensor]) -> None:
-        super().__init__()
+        Work.__init__(self)
         self._outputs = outputs
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -111,24 +111,20 @@ class Line:
         """The error of a collective that nobody has waited for. The next call raises it."""
         self._queue: deque[Queued] = deque()
         self._turn = threading.RLock()
+        self.end_turn = self._turn.release
         self._announcer: int | None = None
         self._bell: SimpleQueue[bool] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._closed = False
 
     def submit(self, action: Action, outputs: list[torch.Tensor], asynchronous: bool) -> Work:
-        if self.unseen is not None:
-            self.raise_unseen()
-        # A call from a future's callback, as in PowerSGD, goes before all that are queued. Its place
-        # would otherwise depend on timing, and differ between ranks.
-        in_callback = self._announcer is not None and self._announcer == threading.get_ident()
-        if (in_callback or not asynchronous) and self._turn.acquire(blocking=False):
+        if (not asynchronous or self._is_in_callback()) and self.take_turn():
             try:
-                if in_callback or not self._queue:
-                    action(False)
-                    return Finished(outputs)
+                action(False)
             finally:
-                self._turn.release()
+                self.end_turn()
+            return Finished(outputs)
+        self.raise_unseen()
         work = Queued(self, action, outputs)
         self._queue.append(work)
         if self._closed:
@@ -138,6 +134,20 @@ class Line:
         if not asynchronous:
             work.wait()
         return work
+
+    def take_turn(self) -> bool:
+        """Whether the caller may run a collective at once. If so, it must call `end_turn`."""
+        if self.unseen is not None or not self._turn.acquire(False):
+            return False
+        # A call from a future's callback, as in PowerSGD, goes before all that are queued. Its place
+        # would otherwise depend on timing, and differ between ranks.
+        if self._queue and not self._is_in_callback():
+            self.end_turn()
+            return False
+        return True
+
+    def _is_in_callback(self) -> bool:
+        return self._announcer == threading.get_ident()
 
     def raise_unseen(self) -> None:
         error, self.unseen = self.unseen, None

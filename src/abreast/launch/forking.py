@@ -7,22 +7,25 @@ import os
 import sys
 from importlib import import_module
 
+from abreast.launch import exiting
+
 # The first optimizer imports torch._dynamo, which takes longer than torch.
-_PRELOADED = ("torch", "torch._dynamo", "abreast.run", "abreast.launch.rendezvous")
+_PRELOADED = ("torch", "torch._dynamo", "abreast.launch.rendezvous")
 _GENTLE_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _GPU_DEVICES = ("/dev/nvidia-uvm", "/dev/kfd")
 
 
-def preload() -> bool:
+def preload(*more: str) -> bool:
     """Returns whether forking is still safe."""
     gc.disable()  # Its passes over ever more objects take a tenth of the time, and free almost nothing.
     # With this, a library that asks whether CUDA is available does not start the driver.
     ours = _GENTLE_CHECK not in os.environ
     os.environ.setdefault(_GENTLE_CHECK, "1")
-    for name in _PRELOADED:
+    for name in (*_PRELOADED, *more):
         import_module(name)
     if ours:
         del os.environ[_GENTLE_CHECK]
+    exiting.keep_operators_registered()
     # A collection in a worker would touch, and so copy, every page of these modules.
     gc.freeze()
     gc.enable()

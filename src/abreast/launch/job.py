@@ -41,7 +41,7 @@ def launch(program: Program, settings: Settings, tell: Callable[[str], None] | N
     _open_standard_streams()
     if settings.port:
         ports.listen(settings.port).close()  # Before the seconds that torch takes.
-    by_fork = _load_torch(program, settings.start_method)
+    by_fork = _load_torch(program, settings)
     _allow_files(settings.workers * _FILES_A_WORKER)
     relay = Relay(settings)
     if relay.folder is not None:
@@ -64,8 +64,9 @@ def launch(program: Program, settings: Settings, tell: Callable[[str], None] | N
     os._exit(ending.status)  # Unloading torch would take a second more.
 
 
-def _load_torch(program: Program, start_method: str) -> bool:
+def _load_torch(program: Program, settings: Settings) -> bool:
     """Returns whether workers are to be forked."""
+    start_method = settings.start_method
     handler = signal.getsignal(signal.SIGINT)
     if handler is signal.default_int_handler:
         signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))  # An import may swallow the exception.
@@ -74,12 +75,18 @@ def _load_torch(program: Program, start_method: str) -> bool:
     if isinstance(program, Command) or (script and preflight.needs_fresh_interpreter(script)):
         by_fork = False
     if by_fork:
-        by_fork = forking.preload() and not (script and preflight.hides_a_loaded_module(script))
+        by_fork = forking.preload(*_parts_needed(program, settings))
+        by_fork &= not (script and preflight.hides_a_loaded_module(script))
     if not import_module("torch.distributed").is_available():
         raise UsageError("This build of torch has no torch.distributed. Install one that has.")
     import_module("abreast.transport.place")
     signal.signal(signal.SIGINT, handler)
     return by_fork
+
+
+def _parts_needed(program: Program, settings: Settings) -> list[str]:
+    library = not isinstance(program, Script) or preflight.imports_abreast(program)
+    return ["abreast.run"] * library + ["abreast.backend.group"] * settings.serve_gloo
 
 
 def _open_standard_streams() -> None:

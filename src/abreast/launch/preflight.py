@@ -48,6 +48,11 @@ def hides_a_loaded_module(script: Script) -> bool:
     return False
 
 
+def imports_abreast(script: Script) -> bool:
+    names = (name for node in ast.walk(_parse(_main_file(script))) for name in _imported(node))
+    return any(name.partition(".")[0] == "abreast" for name in names)
+
+
 def local_rank_option(script: Script) -> str | None:
     """The spelling that it looks for in its arguments by hand, or with click. argparse is served as it parses."""
     tree, found = _parse(_main_file(script)), []

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 
 from abreast.errors import UsageError
-from abreast.launch import adapters, briefing, forking
+from abreast.launch import adapters, briefing, exiting, forking
 from abreast.launch.ports import LOOPBACK
 from abreast.launch.programs import Command
 from abreast.launch.settings import Settings
@@ -101,6 +101,7 @@ def fork(
     def adapted() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         adapters.install()
+        exiting.shorten()
         program()
 
     return work(adapted, launcher)
