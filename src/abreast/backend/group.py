@@ -1,6 +1,7 @@
 """The process group: sends each call to shared memory or to the backends that torch has put in it."""
 
 import atexit
+import inspect
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -27,6 +28,7 @@ _EARLIER_NAMES = {
     "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
     "alltoall_base": "all_to_all_single",
 }
+_ALL_REDUCE = inspect.unwrap(dist.all_reduce).__code__
 _CPU = torch.device("cpu")
 
 
@@ -82,7 +84,7 @@ class Group(dist.ProcessGroup):
             return
         atexit.register(self._at_exit)
 
-    def allreduce(self, *arguments: Any, **named: Any) -> Work:
+    def allreduce(self, *arguments: Any, **named: Any) -> Any:
         """A short cut for the commonest call, whose time would else be nearly all Python's."""
         tensors, opts = arguments if len(arguments) == 2 else (None, None)
         if type(opts) is AllreduceOptions and type(tensors) is list and not opts.asyncOp:
@@ -93,7 +95,8 @@ class Group(dist.ProcessGroup):
                     channel.run(call, site, (tensors[0].data_ptr(), tensors[0].nbytes), None, False)
                 finally:
                     self._line.end_turn()
-                return Finished(tensors)
+                # dist.all_reduce would only wait for a Work and drop it, and takes None as it does from NCCL.
+                return None if sys._getframe(1).f_code is _ALL_REDUCE else Finished(tensors)
         return _any_all_reduce(self, *arguments, **named)
 
     def _collect(self, name: str, plan: Callable[..., Any], arguments: tuple[Any, ...]) -> Work:
