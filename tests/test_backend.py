@@ -4,7 +4,9 @@ import gc
 import importlib
 import os
 import random
+import signal
 import sys
+import threading
 import time
 import warnings
 from datetime import timedelta
@@ -18,6 +20,7 @@ from jobs import launch
 from workers import outcomes, rank, results
 
 import abreast
+from abreast import activity
 
 Op = dist.ReduceOp
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -226,6 +229,164 @@ def test_after_a_mismatch_nothing_is_written_and_the_group_still_works():
         return tensor[:2].tolist()
 
     assert results(2, joined(work)) == [[2.0, 1.0]] * 2
+
+
+def until(condition):
+    while not condition():
+        time.sleep(0.005)
+
+
+def test_a_wait_ends_after_the_callbacks_which_may_themselves_wait(tmp_path):
+    def work():
+        effects, entered = [], threading.Event()
+        if rank() == 1:
+            until((tmp_path / "begun").exists)
+            return dist.barrier()
+        pending = dist.barrier(async_op=True)
+        pending.get_future().then(lambda _: (pending.wait(), entered.set(), time.sleep(0.1), effects.append(1)))
+        (tmp_path / "begun").touch()
+        entered.wait()
+        pending.wait()
+        return effects[:]
+
+    assert results(2, joined(work))[0] == [1]
+
+
+def test_short_forms_neither_block_nor_change_the_order_in_callbacks(tmp_path):
+    def work():
+        world = dist.group.WORLD
+        until(lambda: rank() == 0 or (tmp_path / "begun").exists())
+        first = world.allreduce(torch.ones(1))
+        if rank() == 1:
+            first.wait()
+        chained = first.get_future().then(lambda _: world.allreduce([torch.ones(2)]).get_future().wait())
+        last = world.broadcast(torch.full((3,), rank() + 5.0), 1)
+        (tmp_path / "begun").touch()
+        until(last.is_completed)
+        return chained.wait()[0].tolist(), last.result()[0].tolist()
+
+    assert results(2, joined(work)) == [([2.0] * 2, [6.0] * 3)] * 2
+
+
+def test_a_queued_call_keeps_the_callers_lists_and_modes():
+    def work():
+        found = []
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode():
+                parts = [torch.zeros(1, requires_grad=True) for _ in range(2)]
+                given = parts[:] if rank() == 0 else []
+                works = [
+                    dist.gather(torch.ones(1) + rank(), given, 0, async_op=True),
+                    dist.all_gather(reused := [torch.zeros(1), torch.zeros(1)], torch.ones(1), async_op=True),
+                    dist.all_gather_into_tensor(torch.zeros(2), torch.ones(1), async_op=True),
+                ]
+                given.clear()
+                reused.clear()
+                until(works[-1].is_completed)
+                found.append([[part.item() for part in value] for value in (parts, *(w.result() for w in works[1:]))])
+        return found
+
+    assert results(2, joined(work))[0] == [[[1.0, 2.0], [1.0, 1.0], [1.0, 1.0]]] * 2
+
+
+def test_lazy_tensors_give_their_values():
+    def work():
+        functional = importlib.import_module("torch.distributed._functional_collectives")
+        lazy = functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD)
+        dist.broadcast(copy := torch.zeros(2) if rank() else lazy, 0)
+        dist.all_gather_into_tensor(negated := torch.zeros(4), torch.full((2,), 1j).conj().imag)
+        return copy.tolist(), negated.tolist()
+
+    assert results(2, joined(work)) == [([2.0] * 2, [-1.0] * 4)] * 2
+
+
+def test_a_coalesced_call_is_compared_as_a_whole():
+    def work():
+        first = torch.ones(1)
+        for others in ([torch.ones(2 + rank())], [torch.ones(2)] * rank()):
+            with pytest.raises(abreast.MismatchError, match=r"rank 1: coalesced\(all_reduce.*, all_reduce"):
+                dist.all_reduce_coalesced([first, *others])
+        return first.item()
+
+    assert results(2, joined(work)) == [1.0, 1.0]
+
+
+def test_an_error_that_nobody_waited_for_is_raised_by_the_same_call_everywhere():
+    def forgets_one(count):
+        # Holding the turn keeps all of them queued.
+        with dist.group.WORLD._line._turn:
+            works = [dist.all_reduce(torch.ones(length + rank()), async_op=True) for length in (2, 7)[:count]]
+            if count == 2:
+                with pytest.raises(abreast.MismatchError, match=r"\[7\]"):
+                    works[1].wait()
+            with pytest.raises(abreast.MismatchError, match=r"\[2\]"):
+                dist.barrier()
+        dist.barrier()
+
+    results(2, joined(lambda: [forgets_one(count) for count in (1, 2)]))
+
+
+@pytest.mark.parametrize("debug", ["OFF", "DETAIL"])
+def test_timeouts_that_are_set_later_or_for_one_call_hold(debug):
+    def work():
+        dist.set_debug_level(getattr(dist.DebugLevel, debug))
+        changed, other = dist.new_group(), dist.new_group()
+        backend = changed._get_backend(torch.device("cpu"))
+        getattr(backend, "wrapped_pg", backend)._set_default_timeout(timedelta(seconds=0.1))
+        if rank() == 0:
+            with pytest.raises(abreast.WorkerError, match=r"timeout of 0\.1 s"):
+                dist.all_reduce(torch.ones(1), group=changed)
+            with pytest.raises(abreast.WorkerError, match=r"timeout of 0\.2 s"):
+                other.barrier(timeout=timedelta(seconds=0.2)).wait()
+        dist.barrier()
+
+    results(2, joined(work))
+
+
+def test_a_group_can_be_ended_during_a_wait():
+    def waits():
+        return activity.current_wait() is not None
+
+    def work():
+        groups = [dist.new_group() for _ in range(3)]
+        if rank() == 0:
+            threading.Thread(target=lambda: (until(waits), groups[0].abort())).start()
+            with pytest.raises(abreast.WorkerError, match="given up"):
+                dist.barrier(groups[0])
+
+            def stop(*_):
+                dist.destroy_process_group(groups.pop())
+                sys.exit(7)
+
+            signal.signal(signal.SIGALRM, stop)
+            with pytest.raises(SystemExit):  # noqa: PT012
+                signal.setitimer(signal.ITIMER_REAL, 0.2)
+                dist.barrier(groups[-1])
+            # The waiter has the turn, as when it is quicker than the group's thread.
+            with pytest.raises(SystemExit), groups[-1]._line._turn:  # noqa: PT012
+                pending = dist.barrier(groups[-1], async_op=True)
+                signal.setitimer(signal.ITIMER_REAL, 0.2)
+                pending.wait()
+            until(lambda: len(sys._current_frames()) == 1)
+        dist.barrier()
+
+    results(2, joined(work))
+
+
+def test_a_forked_child_cannot_put_its_parent_out_of_step():
+    def work():
+        if (child := os.fork()) == 0:
+            try:
+                dist.all_reduce(torch.zeros(1))
+            except abreast.WorkerError as error:
+                os._exit(7 if "fork" in str(error) else 1)
+            finally:
+                os._exit(1)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        dist.all_reduce(total := torch.ones(1))
+        return status, total.item()
+
+    assert results(2, joined(work)) == [(7, 2.0)] * 2
 
 
 def test_a_dead_member_is_named_by_its_rank_in_the_world():

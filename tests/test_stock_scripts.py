@@ -7,7 +7,8 @@ import torch
 from jobs import launch
 
 STOCK = Path(__file__).parent / "scripts/stock.py"
-TORCHS = "buckets_and_buffers no_sync sparse join half_precision_hook power_sgd_hook zero fsdp2 compiled"
+TORCHS = "buckets_and_buffers no_sync sparse join zero fsdp2 compiled"
+TORCHS += " half_precision_hook builtin_half_precision_hook power_sgd_hook"
 
 
 @pytest.mark.parametrize("names", [TORCHS, "accelerate", "fabric"], ids=["torch", "accelerate", "fabric"])

@@ -60,6 +60,12 @@ def half_precision_hook():
     return hooked(None, default_hooks.fp16_compress_hook)
 
 
+def builtin_half_precision_hook():
+    model = DDP(network())
+    model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+    return fit(model)
+
+
 def power_sgd_hook():
     return hooked(powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook)
 

@@ -71,6 +71,13 @@ def describe(
     return Call(words(shapes), packed, native)
 
 
+def together(calls: Sequence[Call]) -> Call:
+    """A meeting that compares all parts of a coalesced call, before the first of them changes a tensor."""
+    signature = hashlib.blake2b(b"".join(call.packed[:8] for call in calls), digest_size=8).digest()
+    text = f"coalesced({', '.join(call.text for call in calls)})"
+    return Call(text, _CALL.pack(signature, 1.0, Kind.MEET, 0, 0, 0, EVERYONE), all(call.native for call in calls))
+
+
 def _arithmetic(dtype: torch.dtype, op_name: str) -> tuple[int, Operator] | None:
     operator = _OPERATORS.get(op_name)
     if dtype is torch.bool:

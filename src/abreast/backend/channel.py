@@ -4,11 +4,12 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from datetime import timedelta
+from typing import Any
 
 from torch.distributed import Store
 
 from abreast.backend.calls import Call
+from abreast.backend.patience import Patience
 from abreast.backend.views import View
 from abreast.errors import MismatchError, WorkerError, name_ranks, show_sides
 from abreast.transport import native
@@ -24,7 +25,7 @@ _OTHER_ARGUMENTS = "Every rank must pass the same shape, dtype, reduce op and ro
 
 
 class Channel:
-    def __init__(self, store: Store, rank: int, ranks: Sequence[int], world: int, timeout: timedelta) -> None:
+    def __init__(self, store: Store, rank: int, ranks: Sequence[int], world: int, patience: Patience) -> None:
         """`rank` counts within the group; `ranks` are the members' numbers in the `world`."""
         self._ranks = ranks
         self._membership = native.join(store, rank, ranks, world, _NOTE_BYTES)
@@ -32,14 +33,14 @@ class Channel:
         self._lookout = self._membership.lookout
         self._broken: BaseException | None = None
         self._last: tuple[Call, str] | None = None
-        self.set_timeout(timeout)
+        self._patience = self._lookout.patience = patience
 
-    def set_timeout(self, timeout: timedelta) -> None:
-        self._lookout.patience = timeout.total_seconds()
-
-    def run(self, call: Call, site: str, own: View | None, each: list[View] | None, in_background: bool) -> None:
+    def run(
+        self, call: Call, site: str, options: Any, own: View | None, each: list[View] | None, in_background: bool
+    ) -> None:
         if self._broken is not None:
             raise _again(self._broken)
+        self._patience.options = options
         self._lookout.call = call.text
         self._last = call, site
         try:
@@ -80,10 +81,21 @@ class Channel:
             )
             self._membership.presence.say(f"{words} while others still needed it; {last}.\n{_OUT_OF_STEP}")
 
+    def disown(self) -> None:
+        """In a forked child, whose arrival would count as its parent's and so put that one out of step."""
+        self._broken = _Unusable("this process is a fork of the member. Make the collective in the parent.")
+
     def close(self) -> None:
+        self._broken = self._broken or _Unusable("it has been destroyed.")
+        self.abandon()
         self._membership.close()
 
 
+class _Unusable(Exception):
+    """A reason that is no collective's error."""
+
+
 def _again(earlier: BaseException) -> WorkerError:
-    words = f"This process group is unusable, since an earlier collective failed: {str(earlier) or repr(earlier)}"
+    lead = "" if isinstance(earlier, _Unusable) else "an earlier collective failed: "
+    words = f"This process group is unusable, since {lead}{str(earlier) or repr(earlier)}"
     return WorkerError(words, getattr(earlier, "ranks", ()))

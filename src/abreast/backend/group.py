@@ -4,8 +4,8 @@ import atexit
 import inspect
 import os
 import sys
+import weakref
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -13,8 +13,10 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import AllreduceOptions, Work
 
 from abreast import activity, callsite
+from abreast.backend.arguments import Echo, settled
 from abreast.backend.channel import Channel
 from abreast.backend.operations import Operations, plain_all_reduce
+from abreast.backend.patience import Patience
 from abreast.backend.uncompiled import uncompiled
 from abreast.backend.views import is_in_host_memory
 from abreast.backend.works import Finished, Line, Message
@@ -31,6 +33,8 @@ _EARLIER_NAMES = {
 _ALL_REDUCE = inspect.unwrap(dist.all_reduce).__code__
 _CPU = torch.device("cpu")
 
+_connected: "weakref.WeakSet[Group]" = weakref.WeakSet()
+
 
 @uncompiled
 class Group(dist.ProcessGroup):
@@ -39,13 +43,14 @@ class Group(dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg, arg-type]  # The form with a store refuses subclasses.
         self._store = store
-        self._pid = os.getpid()
         self._channel: Channel | None = None
         self._line = Line()
         self._ranks: Sequence[int] = range(size)
         self._operations = Operations(rank, self._ranks)
         self._others_on_gloo = True
         self._gloo_may_be_busy = False
+        self._gloo_may_be_queued = False
+        self._echo = Echo(rank, size)  # type: ignore[call-arg, arg-type]
         # A call to the base class would come back here through torch's trampoline.
         self._stock = dist.ProcessGroup(store, rank, size)
 
@@ -67,7 +72,7 @@ class Group(dist.ProcessGroup):
     def merge_remote_group(self, *args: Any, **kwargs: Any) -> dist.ProcessGroup:
         return self._stock.merge_remote_group(*args, **kwargs)
 
-    def connect(self, ranks: Sequence[int], timeout: timedelta) -> None:
+    def connect(self, ranks: Sequence[int]) -> None:
         """`ranks` are the members' numbers in the default group."""
         self._stock._set_group_name(self.group_name)
         is_default = not dist.is_initialized()
@@ -77,11 +82,12 @@ class Group(dist.ProcessGroup):
         meeting = self._store.add(f"abreast/meetings/{self.rank()}", 1)
         try:
             store = dist.PrefixStore(f"abreast/{meeting}", self._store)
-            self._channel = Channel(store, self.rank(), ranks, world, timeout)
+            self._channel = Channel(store, self.rank(), ranks, world, Patience(self._get_backend(_CPU)))
         except UnavailableError as error:
             if error.one_host and is_default and self.rank() == 0:
                 notify(f"using Gloo, which is slower and does not compare the ranks' calls, because {error}")
             return
+        _connected.add(self)
         atexit.register(self._at_exit)
 
     def allreduce(self, *arguments: Any, **named: Any) -> Any:
@@ -92,50 +98,52 @@ class Group(dist.ProcessGroup):
             if call is not None and channel is not None and self._line.take_turn():
                 try:
                     activity.note_call(call.text, site := callsite.here())
-                    channel.run(call, site, (tensors[0].data_ptr(), tensors[0].nbytes), None, False)
+                    channel.run(call, site, opts, (tensors[0].data_ptr(), tensors[0].nbytes), None, False)
                 finally:
                     self._line.end_turn()
                 # dist.all_reduce would only wait for a Work and drop it, and takes None as it does from NCCL.
                 return None if sys._getframe(1).f_code is _ALL_REDUCE else Finished(tensors)
         return _any_all_reduce(self, *arguments, **named)
 
-    def _collect(self, name: str, plan: Callable[..., Any], arguments: tuple[Any, ...]) -> Work:
-        channel, options = self._channel, arguments[-1]
-        if channel is None or not (_on_host(arguments) if len(arguments) > 1 else self._meets_on_host(options)):
-            return self._pass_on(name, *arguments)
+    def _collect(self, name: str, plan: Callable[..., Any], given: tuple[Any, ...]) -> Work:
+        tensors: list[torch.Tensor] = []
+        channel, arguments, options = self._channel, settled(given, tensors), given[-1]
+        on_host = all(map(is_in_host_memory, tensors)) if len(arguments) > 1 else self._meets_on_host(options)
+        if channel is None or not on_host:
+            if self._others_on_gloo:
+                self._make_way_for_gloo(everything=name == "barrier")
+            self._gloo_may_be_busy = name != "barrier"
+            work: Work = getattr(self._stock, name)(*arguments)
+            return work
         steps, outputs = plan(self._operations, *arguments)
-        site = callsite.here()
-        native = True
-        for call, _, _ in steps:
-            activity.note_call(call.text, site)
-            native &= call.native
-
-        pinned: list[Any] = []
+        site, first = callsite.here(), steps[0][0]
+        activity.note_call(first.text, site)
+        asynchronous = getattr(options, "asyncOp", True)
+        # The steps hold addresses, and the caller may give a tensor other memory meanwhile.
+        pinned = [tensor.untyped_storage() for tensor in tensors] if asynchronous and first.native else []
+        inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
         def action(in_background: bool) -> None:
             for call, own, each in steps:
-                if native or not call.native:
-                    channel.run(call, site, own, each, in_background)
-            if not native:
-                getattr(self._stock, name)(*arguments).wait()
+                channel.run(call, site, options, own, each, in_background)
             pinned.clear()
+            if not first.native:
+                # Gloo writes with torch's operations, which heed the modes of the thread that starts it.
+                with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
+                    getattr(self._stock, name)(*arguments).wait()
 
-        asynchronous = getattr(options, "asyncOp", True)
-        if asynchronous and native:
-            # The steps hold addresses, and the caller may give a tensor other memory meanwhile.
-            pinned += _storages(arguments)
+        self._gloo_may_be_queued |= asynchronous and not first.native
         return self._line.submit(action, outputs, asynchronous)
 
     def _meets_on_host(self, options: Any) -> bool:
         """A barrier also ends what Gloo has begun on other devices."""
         return not self._gloo_may_be_busy if self._others_on_gloo else options.device == _CPU
 
-    def _pass_on(self, name: str, *arguments: Any) -> Work:
-        if self._others_on_gloo:
-            self._line.drain()  # Gloo pairs calls by their order.
-            self._gloo_may_be_busy = name != "barrier"
-        work: Work = getattr(self._stock, name)(*arguments)
-        return work
+    def _make_way_for_gloo(self, *, everything: bool = False) -> None:
+        """Gloo pairs calls by their order, so those that are queued for it must reach it first."""
+        if (everything or self._gloo_may_be_queued) and not self._line.is_in_callback():
+            self._gloo_may_be_queued = False
+            self._line.drain()
 
     def monitored_barrier(self, *args: Any, **kwargs: Any) -> None:
         self._line.drain()
@@ -157,11 +165,6 @@ class Group(dist.ProcessGroup):
         activity.note_call(text, callsite.here())
         return Message(work, text, [self._ranks[peer]])
 
-    def set_timeout(self, timeout: timedelta) -> None:
-        self._stock.set_timeout(timeout)
-        if self._channel is not None:
-            self._channel.set_timeout(timeout)
-
     def shutdown(self) -> None:
         failing = sys.exception() is not None
         self._leave(f"destroyed its process group at {callsite.here()}", failing=failing)
@@ -175,44 +178,40 @@ class Group(dist.ProcessGroup):
 
     def _leave(self, words: str, *, failing: bool) -> None:
         if (channel := self._channel) is not None:
-            self._finish(channel, words, failing=failing)
+            ended = self._finish(channel, words, failing=failing)
             self._channel = None
             channel.close()
             atexit.unregister(self._at_exit)
+            if not ended:
+                atexit.register(self._line.close)
 
-    def _finish(self, channel: Channel, words: str, *, failing: bool) -> None:
+    def _finish(self, channel: Channel, words: str, *, failing: bool) -> bool:
+        """Whether the group's thread has ended."""
         if failing:
             channel.abandon()
-        self._line.close()
+        ended = self._line.close()
         channel.say_farewell(words)
+        return ended
 
     def _at_exit(self) -> None:
         """It stays a member, since the script's own exit handlers may still need the group."""
-        if self._channel is None or os.getpid() != self._pid:
+        if self._channel is None:
             return
         error = getattr(sys, "last_value", None)
         words = "ended its program" if error is None else f"failed with {type(error).__name__}"
         self._finish(self._channel, words, failing=error is not None)
-        if error is None and self._line.unseen is not None:
-            notify(f"a collective that rank {self._ranks[self.rank()]} never waited for failed: {self._line.unseen}")
+        if error is None and (unseen := self._line.unseen):
+            notify(f"a collective that rank {self._ranks[self.rank()]} never waited for failed: {unseen[0]}")
 
 
-def _on_host(values: Sequence[Any]) -> bool:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            if not is_in_host_memory(value):
-                return False
-        elif type(value) is list and not _on_host(value):
-            return False
-    return True
+def _disown_all() -> None:
+    for group in _connected:
+        group._line = Line()
+        if group._channel is not None:
+            group._channel.disown()
 
 
-def _storages(values: Sequence[Any]) -> list[Any]:
-    return [
-        value.untyped_storage() if isinstance(value, torch.Tensor) else _storages(value)
-        for value in values
-        if isinstance(value, torch.Tensor | list)
-    ]
+os.register_at_fork(after_in_child=_disown_all)
 
 
 def _routed(name: str, plan: Callable[..., Any]) -> Callable[..., Work]:
@@ -224,9 +223,11 @@ def _routed(name: str, plan: Callable[..., Any]) -> Callable[..., Work]:
             arguments, named = (*arguments, named["opts"]), {}
         if len(arguments) == arity and not named and type(arguments[-1]).__name__.endswith("Options"):
             return self._collect(name, plan, arguments)
-        # A short form such as allreduce(tensor). torch expands it, and for most calls comes back here.
-        self._line.drain()
-        work: Work = getattr(dist.ProcessGroup, name)(self, *arguments, **named)
+        if (expanded := self._echo.expand(name, arguments, named)) is not None:
+            return self._collect(name, plan, expanded)
+        self._make_way_for_gloo()
+        self._gloo_may_be_busy = True
+        work: Work = getattr(self._stock, name)(*arguments, **named)
         return work
 
     return collective
@@ -234,6 +235,8 @@ def _routed(name: str, plan: Callable[..., Any]) -> Callable[..., Work]:
 
 _any_all_reduce = _routed("allreduce", Operations.allreduce)
 
-for _name in set(dir(dist.ProcessGroup)) - set(vars(Group)):
+for _name in dir(dist.ProcessGroup):
     if not _name.startswith("__") and (_plan := vars(Operations).get(_EARLIER_NAMES.get(_name, _name))):
-        setattr(Group, _name, _routed(_name, _plan))
+        setattr(Echo, _name, Echo.hear)
+        if _name not in vars(Group):
+            setattr(Group, _name, _routed(_name, _plan))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast.backend.calls import Call, Op, describe, op_of
+from abreast.backend.calls import Call, Op, describe, op_of, together
 from abreast.backend.views import View, view_of
 from abreast.transport.codes import EVERYONE, Kind
 
@@ -22,7 +22,15 @@ _STRIDED, _REDUCE = torch.strided, Kind.REDUCE
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is _STRIDED and not tensor.is_quantized and not tensor.is_nested
+    """Whether its memory holds its values, which that of a lazily negated or conjugated view does not."""
+    return tensor.layout is _STRIDED and not (
+        tensor.is_quantized or tensor.is_nested or tensor.is_neg() or tensor.is_conj()
+    )
+
+
+def _coalesced(steps: list[Step]) -> list[Step]:
+    first = together([call for call, _, _ in steps])
+    return [(first, None, None), *(steps if first.native else ())]
 
 
 def _compared(name: str, tensors: Sequence[Tensor], op: Op | None = None, remark: str = "") -> Step:
@@ -55,7 +63,7 @@ class Operations:
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Plan:
         op = op_of(opts.reduceOp)
-        return [self._in_place("all_reduce", Kind.REDUCE, [tensor], op) for tensor in tensors], tensors
+        return _coalesced([self._in_place("all_reduce", Kind.REDUCE, [tensor], op) for tensor in tensors]), tensors
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Plan:
         return [self._in_place("reduce", Kind.REDUCE, tensors, op_of(opts.reduceOp), opts.rootRank, "to")], tensors
@@ -69,10 +77,12 @@ class Operations:
         return [_compared("all_gather", inputs, None, "into a list that does not fit")], outputs[0]
 
     def all_gather_single(self, output: Tensor, own: Tensor, opts: Any) -> Plan:
-        return [self._all_gather([output], own)], [output]
+        step = self._all_gather([output], own)
+        in_parts = getattr(opts, "asyncOp", True) and step[0].native and output.dim()  # As Gloo's result is.
+        return [step], list(output.detach().chunk(self._size)) if in_parts else [output]
 
     def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Plan:
-        return [self._all_gather([output], own) for output, own in zip(outputs, inputs, strict=True)], outputs
+        return _coalesced([self._all_gather([out], own) for out, own in zip(outputs, inputs, strict=True)]), outputs
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Plan:
         op = op_of(opts.reduceOp)
@@ -85,7 +95,8 @@ class Operations:
 
     def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Plan:
         op = op_of(opts.reduceOp)
-        return [self._reduce_scatter(out, [whole], op) for out, whole in zip(outputs, inputs, strict=True)], outputs
+        steps = [self._reduce_scatter(out, [whole], op) for out, whole in zip(outputs, inputs, strict=True)]
+        return _coalesced(steps), outputs
 
     def barrier(self, opts: Any) -> Plan:
         return [(describe("barrier", Kind.MEET), None, None)], []

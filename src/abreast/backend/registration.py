@@ -46,8 +46,10 @@ def _make_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> A
 
 
 def _build(helper: Any, given: dict[str, Any], backends: set[str]) -> Any:
+    from abreast.backend import builtin_hooks
     from abreast.backend.group import Group
 
+    builtin_hooks.install()
     stock = c10d.ProcessGroup
     made: list[Group] = []
 
@@ -65,5 +67,5 @@ def _build(helper: Any, given: dict[str, Any], backends: set[str]) -> Any:
         if len(backends) == 1:
             # torch before 2.14 forgets this for "cpu:gloo" once any plug-in is registered.
             group._set_default_backend(dist.Backend.backend_type_map[backends.pop()])
-        group.connect(given["global_ranks_in_group"] or range(given["group_size"]), given["timeout"])
+        group.connect(given["global_ranks_in_group"] or range(given["group_size"]))
     return result

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any
@@ -58,6 +59,7 @@ class Queued(Finished):
         self._line = line
         self._action: Action | None = action
         self._error: BaseException | None = None
+        self._has_run = False
         self._done = threading.Event()
         self._future: Future[Any] = Future()
 
@@ -67,26 +69,30 @@ class Queued(Finished):
         try:
             action(in_background)
         except BaseException as error:
-            self._error = self._line.unseen = activity.background_error = error
-        self._done.set()
+            self._error = activity.background_error = error
+            self._line.unseen.append(error)
+        self._has_run = True
 
     def announce(self) -> None:
-        """Runs the future's callbacks."""
-        self._future.set_result(self._error or self._outputs)
+        """Runs the future's callbacks. As in Gloo, a wait ends only after them, so that it sees their effects."""
+        try:
+            self._future.set_result(self._error or self._outputs)
+        finally:
+            self._done.set()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not timeout:
             self._line.help_until(self)
-        if not self._done.wait(timeout.total_seconds() if timeout else None):
+        if not self.is_completed() and not self._done.wait(timeout.total_seconds() if timeout else None):
             wait = activity.current_wait()
             raise WorkerError(f"The collective did not end within {timeout}.", wait.late if wait else ())
         if self._error is not None:
-            self._line.unseen = None
+            self._line.mark_seen(self._error)
             raise self._error
         return True
 
     def is_completed(self) -> bool:
-        return self._done.is_set()
+        return self._done.is_set() or (self._has_run and self._line.is_in_callback())
 
     def exception(self) -> BaseException | None:
         return self._error
@@ -107,52 +113,51 @@ class Line:
     """Whoever holds `_turn` runs collectives. One that waits for a queued one runs it itself if it can."""
 
     def __init__(self) -> None:
-        self.unseen: BaseException | None = None
-        """The error of a collective that nobody has waited for. The next call raises it."""
+        self.unseen: list[BaseException] = []
+        """The errors of collectives that nobody has waited for. The next call raises the first."""
         self._queue: deque[Queued] = deque()
         self._turn = threading.RLock()
         self.end_turn = self._turn.release
         self._announcer: int | None = None
         self._bell: SimpleQueue[bool] = SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._starting = threading.RLock()
         self._closed = False
 
     def submit(self, action: Action, outputs: list[torch.Tensor], asynchronous: bool) -> Work:
-        if (not asynchronous or self._is_in_callback()) and self.take_turn():
-            try:
+        if not asynchronous or self.is_in_callback():
+            with self._turn:
+                self.drain()
+                self.raise_unseen()  # Only now, so that the same call raises it on all ranks.
                 action(False)
-            finally:
-                self.end_turn()
             return Finished(outputs)
         self.raise_unseen()
         work = Queued(self, action, outputs)
         self._queue.append(work)
-        if self._closed:
+        if not self._ring():
             self.drain()
-        else:
-            self._ring()
-        if not asynchronous:
-            work.wait()
         return work
 
     def take_turn(self) -> bool:
         """Whether the caller may run a collective at once. If so, it must call `end_turn`."""
-        if self.unseen is not None or not self._turn.acquire(False):
+        if not self._turn.acquire(False):
             return False
-        # A call from a future's callback, as in PowerSGD, goes before all that are queued. Its place
-        # would otherwise depend on timing, and differ between ranks.
-        if self._queue and not self._is_in_callback():
+        if self._queue or self.unseen:
             self.end_turn()
             return False
         return True
 
-    def _is_in_callback(self) -> bool:
+    def is_in_callback(self) -> bool:
         return self._announcer == threading.get_ident()
 
     def raise_unseen(self) -> None:
-        error, self.unseen = self.unseen, None
-        if error is not None:
-            raise error
+        if self.unseen:
+            errors, self.unseen = self.unseen, []
+            raise errors[0]
+
+    def mark_seen(self, error: BaseException) -> None:
+        with suppress(ValueError):
+            self.unseen.remove(error)
 
     def help_until(self, work: Queued) -> None:
         """This spares two wake-ups, and lets Ctrl-C through."""
@@ -164,16 +169,26 @@ class Line:
                 self._turn.release()
 
     def drain(self, *, in_background: bool = False) -> None:
+        """Run what goes before a call that is made now."""
+        # A call from a future's callback, as in PowerSGD, goes before all that are queued. Its place
+        # would otherwise depend on timing, and differ between ranks.
         with self._turn:
-            while self._queue:
+            while self._queue and not self.is_in_callback():
                 self._run_next(in_background)
 
-    def close(self) -> None:
-        """Finish what is queued and end the thread, which must not be inside torch when Python shuts down."""
-        self._closed = True
-        if self._thread is not None and self._thread is not threading.current_thread():
+    def close(self) -> bool:
+        """Finish what is queued and end the thread, which must not be inside torch when Python shuts down.
+
+        False in a callback or signal handler that has the turn: the thread can end only after that.
+        """
+        with self._starting:
+            self._closed = True
+        if self._thread is not None:
             self._bell.put(False)
+            if self._turn._is_owned():  # type: ignore[attr-defined]
+                return False
             self._thread.join()
+        return True
 
     def _run_next(self, in_background: bool) -> None:
         work = self._queue.popleft()
@@ -184,14 +199,19 @@ class Line:
         finally:
             self._announcer = outer
         if isinstance(error := work.exception(), KeyboardInterrupt | SystemExit):
-            self.unseen = None
+            self.mark_seen(error)
             raise error
 
-    def _ring(self) -> None:
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name="abreast collectives", daemon=True)
-            self._thread.start()
-        self._bell.put(True)
+    def _ring(self) -> bool:
+        """Whether the thread will come."""
+        with self._starting:
+            if self._closed:
+                return False
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="abreast collectives", daemon=True)
+                self._thread.start()
+            self._bell.put(True)
+        return True
 
     def _serve(self) -> None:
         while self._bell.get():

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from abreast import activity
@@ -17,7 +17,7 @@ class Lookout:
 
     def __init__(self, presence: "Presence", ranks: Sequence[int]) -> None:
         self.call = ""
-        self.patience = math.inf
+        self.patience: Callable[[], float] = lambda: math.inf
         self.abandoned = False
         self._presence = presence
         self._ranks = ranks
@@ -32,10 +32,10 @@ class Lookout:
             return trouble
         if self.abandoned:
             return WorkerError(f"The process group was given up while {self.call} waited for {name_ranks(late)}.", late)
-        if time.monotonic() - self._since > self.patience:
+        if time.monotonic() - self._since > (patience := self.patience()):
             return WorkerError(
                 f"Timed out: {name_ranks(late)} did not come to {self.call} within the process group's timeout of "
-                f"{self.patience:g} s. If this wait is legitimate, give init_process_group a longer timeout.",
+                f"{patience:g} s. If this wait is legitimate, give init_process_group a longer timeout.",
                 late,
             )
         return None

@@ -6,6 +6,7 @@ open pipe, it is not inherited by loader processes.
 
 import fcntl
 from collections.abc import Sequence
+from contextlib import suppress
 
 from abreast.errors import WorkerError
 from abreast.transport.farewells import farewell, lost_worker
@@ -38,12 +39,15 @@ class Presence:
         self._segment.memory[start : start + FAREWELL_BYTES] = padded
 
     def withdraw(self) -> None:
-        fcntl.lockf(self._segment, fcntl.LOCK_UN, 1, self._rank)
+        with suppress(ValueError):  # Closing the segment has dropped the lock.
+            fcntl.lockf(self._segment, fcntl.LOCK_UN, 1, self._rank)
 
     def _has_gone(self, rank: int) -> bool:
         try:
             fcntl.lockf(self._segment, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, rank)
         except (BlockingIOError, PermissionError):
+            return False
+        except ValueError:  # Another thread or a signal handler has closed the segment during this wait.
             return False
         return True
 
