@@ -1,5 +1,6 @@
 """Runs `abreast run` from the zygote. Apart from the import of torch, it is the real command."""
 
+import contextlib
 import functools
 import json
 import os
@@ -34,7 +35,7 @@ def line_of(fragment, name="train.py"):
 def _zygote():
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     command = [sys.executable, Path(__file__).with_name("zygote.py"), str(theirs.fileno())]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": ""}
     with theirs:
         _servers.append(subprocess.Popen(command, pass_fds=[theirs.fileno()], env=environment, cwd="/"))
     return ours
@@ -57,7 +58,7 @@ class Job:
         socket.send_fds(_zygote(), [json.dumps(request).encode()], [answering, *given])
         for descriptor in (answering, *closed):
             os.close(descriptor)
-        self._answers = os.fdopen(answers)
+        self._answers = open(answers, "rb", buffering=0)  # noqa: SIM115
         self.pid = int(self._answers.readline())
         self.status = None
 
@@ -66,7 +67,9 @@ class Job:
 
     def __exit__(self, *_):
         if self.status is None:
-            os.kill(self.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+            self._answers.readline()
         self._answers.close()
         for descriptor in (self.keyboard, *self._open):
             os.close(descriptor)
@@ -86,8 +89,9 @@ class Job:
     def type(self, text):
         os.write(self.keyboard, text.encode())
 
-    def finish(self, status=0):
-        self._read_until(lambda: False)
+    def finish(self, status=0, *, read=True):
+        self._read_until(lambda: not read)
+        assert select.select([self._answers], [], [], _PATIENCE)[0], "the job hangs"
         self.status = int(self._answers.readline())
         assert self.status == status, self.out + self.err
         return self

@@ -1,9 +1,11 @@
 """What the launcher says when a rank is at fault."""
 
+import contextlib
 import os
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -48,6 +50,7 @@ def assert_says(report, *parts):
     [
         ("1 / 0", 1, "rank 1 failed at {fault}:\nTraceback"),
         ("sys.exit(3)", 3, "rank 1 exited with status 3 at {fault}"),
+        ("sys.exit('no data')", 1, "rank 1 exited with status 1 at {fault}: no data"),
         ("ctypes.string_at(0)", 139, "rank 1 was killed by SIGSEGV at {fault}: ctypes.string_at(0)"),
         ("time.sleep(2); os._exit(3)", 3, "rank 1 exited with status 3. It was last seen at {fault}"),
         ("os.kill(os.getpid(), 9)", 137, "rank 1 was killed by SIGKILL"),
@@ -161,6 +164,57 @@ def test_a_collective_in_a_finally_block_does_not_hide_the_cause(cleanup):
     assert "ZeroDivisionError" in report
 
 
+@pytest.mark.parametrize(
+    ("fault", "status", "words"),
+    [("os.kill(os.getpid(), 9)", 137, "rank 1 was killed"), ("sys.exit()", 1, "Rank 1 ended its program")],
+)
+@pytest.mark.parametrize(
+    "usual",
+    [
+        "try: open('no checkpoint')\n    except OSError: dist.all_reduce(tensor)",
+        "try: dist.all_reduce(tensor)\n    except Exception as error: raise ValueError('step failed') from error",
+    ],
+    ids=["in a fallback", "wrapped"],
+)
+def test_a_bystander_that_handles_errors_is_not_blamed(usual, fault, status, words):
+    assert report_of(fault, usual=usual, status=status, workers=2).startswith(f"abreast: {words}")
+
+
+def test_a_scripts_own_lost_connection_is_no_lost_rank():
+    report = report_of("raise RuntimeError('download: Connection reset by peer')")
+    assert_says(report, "rank 1 failed at {fault}")
+    assert "  rank 1: " not in report
+
+
+def test_a_scripts_excepthook_sees_only_the_script_and_chooses_the_status():
+    text = """
+        import sys, traceback
+        sys.excepthook = lambda kind, error, trace: (print(len(traceback.extract_tb(trace))), sys.exit(42))
+        1 / 0
+    """
+    assert launch(script(text), status=42).out == "1\n"
+
+
+def test_a_post_mortem_has_all_the_time_it_needs():
+    text = "import pdb, sys\nsys.excepthook = lambda *error: pdb.post_mortem(error[2])\n1 / 0"
+    with Job("--shutdown-timeout", 1.5, script(text)) as job:
+        job.expect("(Pdb) ")
+        job.type("__import__('time').sleep(2) or 6 * 7000\nq\n")
+        assert "42000" in job.finish(1).out
+
+
+def test_the_exit_handlers_of_a_failed_rank_get_their_time():
+    with Job(script("import atexit\natexit.register(lambda: print(input()))\n1 / 0")) as job:
+        job.expect("giving rank 0 up to 30 s")
+        job.type("saved\n")
+        assert job.finish(1).out == "saved\n"
+
+
+def test_a_rank_that_its_threads_keep_from_exiting_is_told_so():
+    fault = "__import__('threading').Thread(target=time.sleep, args=[600]).start(); sys.exit()"
+    assert "rank 1: past the end of its script" in report_of(fault, "--hang-timeout", 1, "--shutdown-timeout", 1)
+
+
 def test_a_long_traceback_is_shortened_and_kept(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     deep = "torch.nn.Sequential(" * 20 + "torch.nn.Linear(3, 3)" + ")" * 20 + "(tensor)"
@@ -194,6 +248,8 @@ def test_a_worker_that_never_joins_is_named():
     ("fault", "status", "words"),
     [
         ("1 / 0", 1, "rank 1 failed at {fault}"),
+        ("os.sys.exit(3)", 3, "rank 1 exited with status 3 at {fault}"),
+        ("slow_exit(); dist.destroy_process_group(); 1 / 0", 1, "rank 1 failed at {fault}"),
         ("os.kill(os.getpid(), 9)", 137, "rank 1 was killed by SIGKILL"),
         ("dist.barrier()", 1, "rank 1: barrier() at {fault}"),
         ("time.sleep(600)", 1, "rank 1: running at {fault}"),
@@ -201,7 +257,9 @@ def test_a_worker_that_never_joins_is_named():
 )
 def test_a_scripts_own_workers_are_explained_too(fault, status, words):
     text = f"""
-        import os, time, torch, torch.distributed as dist, torch.multiprocessing as mp
+        import os, threading, time, torch, torch.distributed as dist, torch.multiprocessing as mp
+        def slow_exit():
+            threading.Thread(target=time.sleep, args=[600]).start()
         def work(rank):
             dist.init_process_group("gloo", "tcp://localhost:29500", rank=rank, world_size=2)
             if rank == 1:
@@ -212,6 +270,18 @@ def test_a_scripts_own_workers_are_explained_too(fault, status, words):
     report = launch("--hang-timeout", 3, script(text), status=status).err
     assert_says(report, words)
     assert len(report.splitlines()) <= 40
+
+
+def test_a_childs_failure_that_the_script_deals_with_is_not_told():
+    text = """
+        import contextlib, torch.distributed as dist, torch.multiprocessing as mp
+        def work(rank):
+            dist.init_process_group("gloo")
+            1 / 0
+        with contextlib.suppress(mp.ProcessRaisedException):
+            mp.start_processes(work, start_method="fork")
+    """
+    assert launch(script(text)).err == ""
 
 
 def test_a_rank_behind_a_shell_is_explained_and_a_failure_that_the_shell_survives_is_shown():
@@ -268,8 +338,7 @@ def test_nothing_outlives_a_job(victim, number, status):
         targets = {"launcher": job.pid, "group": -job.pid, "supervisor": launcher.children()[0].pid}
         os.kill(targets.get(victim) or int(said(job, 1)[0].split()[1]), number)
         job.finish(status)
-    _, alive = psutil.wait_procs(family, timeout=0)
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE and process != family[0]] == []
+    assert [process for process in family[1:] if is_alive(process)] == []
     assert {name for name in os.listdir("/dev/shm") if "abreast" in name} <= named_before
     assert "Traceback" not in job.err
     if number != signal.SIGKILL:
@@ -297,12 +366,51 @@ def test_a_handler_gets_each_signal_once_and_its_time(group):
         assert said(job.finish(143), 1) == ["ready", "got 10", "got 15", "saved"]
 
 
+def test_a_signal_that_comes_twice_at_once_leaves_handlers_their_time():
+    """`timeout` signals the command, and then its group."""
+    text = """
+        import signal, sys, time
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), print("saved"), sys.exit()))
+        print("ready")
+        time.sleep(600)
+    """
+    with Job(script(text)) as job:
+        job.expect("ready")
+        (supervisor,) = psutil.Process(job.pid).children()
+        supervisor.suspend()  # So that the test's own pace does not matter.
+        os.kill(job.pid, signal.SIGTERM)
+        time.sleep(0.05)
+        os.killpg(job.pid, signal.SIGTERM)
+        time.sleep(0.05)
+        supervisor.resume()
+        assert job.finish(143).out == "ready\nsaved\n"
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_a_reader_that_has_stalled_keeps_no_job_alive(number, status):
+    with Job("-n", 2, script("print('y' * 5_000_000)\nwhile True: print('y' * 999)")) as job:
+        job.expect("y")
+        family = psutil.Process(job.pid).children(recursive=True)
+        os.kill(job.pid, number)
+        job.finish(status, read=False)
+        deadline = time.monotonic() + 60
+        while any(map(is_alive, family)):
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def test_a_second_ctrl_c_ends_workers_that_ignore_the_first():
     text = "import signal, time\nsignal.signal(2, lambda *_: print('no'))\nprint('ready')\ntime.sleep(600)"
     with Job("-n", 2, "--shutdown-timeout", 600, script(text)) as job:
         job.expect("ready", 2)
         os.killpg(job.pid, signal.SIGINT)
-        job.expect("no", 2)
+        job.expect("Ctrl-C ends them now")
         os.killpg(job.pid, signal.SIGINT)
         job.finish(130)
 

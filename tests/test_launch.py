@@ -57,7 +57,7 @@ def test_a_script_runs_as_under_python(target):
         atexit.register(lambda: print("at exit", pickle.dumps(Own)))
         threading.Timer(0.1, print, ["joined"]).start()
         print(__name__, sys.argv, sys.path[0], __file__, sorted(name for name in globals() if "__" in name))
-        print(threading.active_count(), signal.getsignal(2), signal.getsignal(15), signal.pthread_sigmask(0, []))
+        print(threading.active_count(), *map(signal.getsignal, (15, signal.SIGCHLD)), signal.pthread_sigmask(0, []))
         print(sys.stdout.name, sys.stdout.mode, sys.stdout.isatty(), __import__("gc").isenabled())
         torch.set_num_threads(2)
         print(torch.ones(500, 500).sum(), list(torch.utils.data.DataLoader(range(4), 2, num_workers=2)))
@@ -88,7 +88,10 @@ def test_a_quick_exit_loses_nothing(left):
     launch(script(text), status=7)
     assert Path("from C").read_text() == "kept"
     assert not left or Path("left").read_text() == "kept"
-    assert not Path("store").exists()
+
+
+def test_what_c_code_prints_is_not_held_back():
+    assert launch(script("import ctypes, os; ctypes.CDLL(None).puts(b'said'); os._exit(0)")).out == "said\n"
 
 
 def test_workers_get_torchruns_environment():
@@ -214,12 +217,18 @@ def test_ranks_of_two_jobs_can_meet_at_a_scripts_own_loopback_port():
         ("from dotenv import load_dotenv", True),
         ("os.environ['CUDA_VISIBLE_DEVICES'] = os.environ['OMP_NUM_THREADS']", False),
         ("import torch.nn; os.environ['OMP_NUM_THREADS'] = '3'", False),
+        ("import torch; os.environ['TORCH_COMPILE_DISABLE'] = '1'", True),
+        ("import torch, caches", True),
+        ("env = os.environ; env['OMP_NUM_THREADS'] = '3'", True),
+        ("import setup.deep.module", True),
         ("import model; os.environ['OMP_NUM_THREADS'] = '3'", False),
         ("this is no Python", False),
     ],
 )
 def test_a_script_that_prepares_for_torchs_import_needs_a_fresh_interpreter(before, fresh):
     script("from os import environ\nenviron['OMP_NUM_THREADS'] = '3'", "setup/threads.py")
+    script("from .. import threads", "setup/deep/module.py")
+    script("import os; os.environ.setdefault('TORCHINDUCTOR_CACHE_DIR', 'cache')", "caches.py")
     script("import torch", "model.py")
     assert preflight.needs_fresh_interpreter(Script(script(f"import os\n{before}\nimport torch"), ())) is fresh
 
@@ -279,6 +288,13 @@ def test_a_bad_command_is_refused(arguments, message):
     script(TRAINING)
     command, *rest = arguments.split()
     assert message in launch(*rest, command=command, status=2).err
+
+
+def test_too_few_gpus_are_found_before_any_worker_runs(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    job = launch("-n", 2, "--virtual-local-rank", "--log-dir", "logs", script("pass"), status=2)
+    assert "CUDA_VISIBLE_DEVICES names 1" in job.err
+    assert not Path("logs").exists()
 
 
 @pytest.mark.parametrize("command", [[], ["run"], ["train"]])

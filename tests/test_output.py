@@ -2,13 +2,18 @@
 
 import os
 import re
+import signal
 import subprocess
 import termios
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 from commands import ABREAST
 from jobs import Job, launch, said, script
+
+from abreast.launch.terminal import Terminal
+from abreast.launch.transcript import Speaker
 
 BOTH = """
 import os, sys
@@ -23,16 +28,35 @@ def terminal():
     return ends
 
 
-def as_seen(text):
-    """What a terminal's lines hold in the end."""
-    lines = []
-    for raw in text.split("\n"):
-        line = ""
-        for part in raw.split("\r"):
-            part = re.sub(r"\x1b\[[0-9;]*m", "", part)
-            line = part.removeprefix("\x1b[K") if part.startswith("\x1b[K") else part + line[len(part) :]
-        lines.append(line)
-    return [line for line in lines if line]
+def as_seen(text, columns=100):
+    """What a terminal's lines hold in the end, with wrapped ones joined."""
+    rows, wrapped, y, x = defaultdict(str), set(), 0, 0
+    for token in re.findall(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b.|[\r\n]|[^\x1b\r\n]{1,1000}", text):
+        if token == "\r":
+            x = 0
+        elif token in ("\n", "\x1bD"):
+            y += 1
+        elif token == "\x1b7":
+            saved = y, x
+        elif token == "\x1b8":
+            y, x = saved
+        elif token[0] != "\x1b":
+            while token:
+                if x == columns:
+                    y, x = y + 1, 0
+                    wrapped.add(y)
+                part, token = token[: columns - x], token[columns - x :]
+                rows[y] = rows[y][:x].ljust(x) + part + rows[y][x + len(part) :]
+                x += len(part)
+        elif token[-1] == "A":
+            y -= int(token[2:-1] or 1)
+        elif token[-1] in "JK":
+            rows[y] = "" if token[2] == "2" else rows[y][:x]
+            for below in range(y + 1, y + 99) if token[-1] == "J" else []:
+                rows.pop(below, None)
+                wrapped.discard(below)
+    whole = "".join("\n" * (row not in wrapped) + rows[row] for row in sorted(rows))
+    return [line.rstrip() for line in whole.split("\n") if line.strip()]
 
 
 @pytest.mark.parametrize("on_terminal", [False, True])
@@ -47,7 +71,7 @@ def test_lines_stay_whole_however_they_are_written(on_terminal):
         os.write(1, b"\xff no newline")
     """
     job = launch("-n", 3, script(text), terminal=terminal() if on_terminal else None)
-    lines = as_seen(job.out)
+    lines = as_seen(job.out) if on_terminal else job.out.splitlines()
     for rank, letter in enumerate("abc"):
         expected = [letter * (length + 1) for length in [1, 80] * 100 + [300_000]] + ["\ufffd no newline"]
         assert [line[9:] for line in lines if line.startswith(f"[rank {rank}] ")] == expected
@@ -66,6 +90,39 @@ def test_streams_stay_apart_or_keep_their_order():
 
 def test_one_worker_is_left_alone():
     assert launch(script(r"print(end='a\rb\n\nc')")).out == "a\rb\n\nc"
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], "[rank 0] \n[rank 0] a\r\n[rank 0] \r\n[rank 0] \0\f\n[rank 0] z\n"),
+        (["--log-line-prefix-template", ""], "\na\r\n\r\n\0\f\rz\n"),
+    ],
+    ids=["marked", "unmarked"],
+)
+def test_blank_lines_line_ends_and_data_are_kept(flags, expected):
+    text = r"print('\na\r\n\r\n\0\f\rz')"
+    assert launch("-n", 2, "--local-ranks-filter", 0, *flags, script(text)).out == expected
+
+
+def test_a_failed_ranks_log_has_its_traceback():
+    launch("-n", 2, "--log-dir", "logs", script("import os; 1 / (1 - int(os.environ['RANK']))"), status=1)
+    assert "ZeroDivisionError" in next(Path("logs").glob("*/attempt_0/1/stderr.log")).read_text()
+
+
+def test_what_a_script_says_on_ctrl_c_is_kept():
+    text = r"""
+        import time
+        try:
+            print("ready")
+            time.sleep(600)
+        except KeyboardInterrupt:
+            print("summary:\n    loss 3")
+    """
+    with Job("-n", 2, script(text), merged=True) as job:
+        job.expect("ready", 2)
+        os.killpg(job.pid, signal.SIGINT)
+        assert said(job.finish(130), 1) == ["ready", "summary:", "    loss 3"]
 
 
 def test_logs_are_laid_out_as_torchruns():
@@ -111,6 +168,56 @@ def test_a_bar_is_live_on_a_terminal_and_yields_to_other_ranks_lines():
         assert as_seen(job.out) == ["[rank 0] 91", "[rank 1] news", "[rank 0] 55%"]
         job.type("\n")
         assert as_seen(job.finish().out)[-1] == "[rank 0] 100%"
+
+
+class Display:
+    """Stands in for the launcher's stream."""
+
+    def __init__(self, descriptor):
+        self.descriptor, self.text = descriptor, ""
+
+    def write(self, data):
+        self.text += data.decode().replace("\n", "\r\n")
+
+
+@pytest.mark.parametrize("bytewise", [False, True])
+def test_bars_of_several_lines_on_several_ranks_stay_apart(bytewise, monkeypatch):
+    monkeypatch.setattr("abreast.launch.terminal.SETTLE_SECONDS", 0)
+    ends = terminal()
+    screen = Terminal(display := Display(ends[1]))
+    tqdm, rich, news = Speaker(b"0 "), Speaker(b"1 "), Speaker(b"2 ")
+
+    def say(speaker, text):
+        for piece in list(text) if bytewise else [text]:
+            screen.say(speaker, piece.encode())
+            screen.tick()
+
+    say(tqdm, "\router 0")
+    say(rich, "\x1b[?25la 0\nb 0")
+    for step in range(1, 4):
+        say(tqdm, f"\n\rinner {step}\x1b[A\router {step}")
+        say(news, f"news {step} {'long ' * 30}end\n")
+        say(rich, f"\r\x1b[2K\x1b[1A\x1b[2Ka {step}\nb {step}")
+    lines = [f"2 news {step} {'long ' * 30}end" for step in range(1, 4)]
+    assert sorted(as_seen(display.text)) == ["0 inner 3", "0 outer 3", "1 a 3", "1 b 3", *lines]
+    say(tqdm, "\n\r       \x1b[A\router 4\ndone\n")
+    screen.finish(rich)
+    assert sorted(as_seen(display.text)) == ["0 done", "0 outer 4", "1 a 3", "1 b 3", *lines]
+    assert display.text.count("\x1b[?25l") == display.text.count("\x1b[?25h") == 1
+    for end in ends:
+        os.close(end)
+
+
+def test_an_answered_prompt_is_not_shown_again():
+    text = """
+        import os
+        if os.environ["RANK"] == "0":
+            print("hello", input("Name? "))
+    """
+    with Job("-n", 2, script(text), terminal=terminal()) as job:
+        job.expect("Name? ")
+        job.type("Ada\n")
+        assert as_seen(job.finish().out) == ["[rank 0] Name? Ada", "[rank 0] hello Ada"]
 
 
 def test_a_bar_in_a_file_is_a_line_for_each_state():

@@ -1,6 +1,7 @@
 """Finds the user's own lines in a stack that also runs through abreast, torch and Python."""
 
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -17,6 +18,8 @@ _WORKER = os.path.join(PACKAGE, "launch", "worker.py")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))
 _TORCH = tuple(folder + "torch" + os.sep for folder in _INSTALLED)
+_LOADER = os.path.join("torch", "utils", "data", "dataloader.py")
+_FRAME = re.compile(r'^ *File "(.*)", line (\d+),? in (.*)$', re.MULTILINE)
 
 
 def is_own(filename: str) -> bool:
@@ -45,7 +48,8 @@ def users_part(stack: Sequence[Place]) -> tuple[list[Place], str]:
     found = [index for index in indices if is_users(stack[index][0])] or [
         index for index in indices if _is_installed(stack[index][0]) and not _is_machinery(stack[index][0])
     ]
-    called = [name for _, _, name in stack[found[-1] + 1 :]] if found else []
+    below = stack[found[-1] + 1 :] if found else []
+    called = ["DataLoader" if filename.endswith(_LOADER) else name for filename, _, name in below]
     # Decorators and module calls stand between the user's line and the name that it shows.
     inside = next((name for name in called if name[0] not in "_<" and "wrap" not in name and name != "inner"), "")
     return [stack[index] for index in found], inside
@@ -62,6 +66,11 @@ def places_of(error: BaseException) -> list[Place]:
 def places_around(frame: FrameType) -> list[Place]:
     """The stack that ends in `frame`."""
     return [_place(outer, line) for outer, line in traceback.walk_stack(frame)][::-1]
+
+
+def places_in(text: str) -> list[Place]:
+    """The frames in a traceback, or in a stack that faulthandler wrote, in the text's order."""
+    return [(filename, int(line), function) for filename, line, function in _FRAME.findall(text)]
 
 
 def _place(frame: FrameType, line: int | None) -> Place:

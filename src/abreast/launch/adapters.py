@@ -5,8 +5,9 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from importlib import import_module
 from typing import Any
 
 from abreast import activity
@@ -30,6 +31,7 @@ def install() -> None:
         registration.serve_gloo_too()
     if told.pass_local_rank:
         _give_parsers_the_local_rank()
+    _watch_spawned(import_module("torch.multiprocessing.spawn"))
     _watch_groups(dist.distributed_c10d, told.hang_timeout)
 
 
@@ -51,6 +53,26 @@ def _watch_groups(c10d: Any, hang_timeout: float | None) -> None:
         return helper(*args, **kwargs)
 
     c10d._new_process_group_helper = new_group
+
+
+def _watch_spawned(spawn: Any) -> None:
+    """mp.spawn passes on only the error of the first child to exit, which may be a bystander."""
+    wrap = spawn._wrap
+
+    @functools.wraps(wrap)  # Under this name it is pickled, and found in the child.
+    def watched(function: Callable[..., object], *rest: Any) -> None:
+        wrap(functools.partial(_call_and_report, function), *rest)
+
+    spawn._wrap = watched
+
+
+def _call_and_report(function: Callable[..., object], *args: Any) -> None:
+    try:
+        function(*args)
+    except (Exception, SystemExit) as error:
+        if link.is_failure(error):
+            link.report(error, handed_on=True)
+        raise
 
 
 def _give_parsers_the_local_rank() -> None:

@@ -17,7 +17,7 @@ from collections.abc import Callable
 import psutil
 
 from abreast import activity, callsite
-from abreast.launch.failure import Failure, places_in
+from abreast.launch.failure import Failure
 from abreast.launch.link import DUMP_SIGNAL
 from abreast.launch.settings import MAX_WORKERS
 from abreast.launch.sighting import Sighting
@@ -50,7 +50,8 @@ class Contact:
             self._file = descriptors[0] if descriptors else self._file
             *lines, self._received = (self._received + data).split(b"\n")
             for line in lines:
-                self._take(json.loads(line), now)
+                with contextlib.suppress(json.JSONDecodeError):  # Ctrl-C can cut a message short.
+                    self._take(json.loads(line), now)
 
     def _take(self, message: dict[str, dict], now: float) -> None:  # type: ignore[type-arg]
         if hello := message.get("hello"):
@@ -88,7 +89,8 @@ class Contact:
     def dump(self) -> Sighting | None:
         """From the last stack that faulthandler wrote, at a crash or on request."""
         text = self._read(activity.NOTE_BYTES, 1 << 20).decode(errors="replace")
-        places, inside = callsite.users_part(places_in(text.rpartition("(most recent call first)")[2])[::-1])
+        stack = callsite.places_in(text.rpartition("(most recent call first)")[2])
+        places, inside = callsite.users_part(stack[::-1])
         return Sighting(self.sighting.rank, places[-4:], inside) if places else None
 
     def last_call(self) -> tuple[str, str]:

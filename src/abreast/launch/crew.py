@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 from abreast.launch import ports, starting
 from abreast.launch.contacts import Contact, Switchboard
-from abreast.launch.failure import Failure
-from abreast.launch.guardian import Signals, end_descendants
+from abreast.launch.guardian import end_descendants
 from abreast.launch.link import SIGHTING_SECONDS
 from abreast.launch.programs import Command
 from abreast.launch.relay import Relay
 from abreast.launch.reports import State
 from abreast.launch.settings import Settings
+from abreast.launch.signals import Signals
 
 _ANSWER_SECONDS = 0.25
 
@@ -89,7 +89,6 @@ class Crew:
             events = self._selector.select(0)
         for key, _ in events:
             key.data()
-            self._relay.hide_interruptions = self._signals.interrupted
         self._relay.tick()
         if self._signals.orphaned:
             end_descendants()
@@ -137,7 +136,7 @@ class Crew:
         answers = contact.connected and self.now - contact.seen < 4 * SIGHTING_SECONDS
         return self.now - contact.waiting_since if answers and contact.waiting_since is not None else 0.0
 
-    def survey(self, failures: dict[int, Failure], *, final: bool) -> dict[int, State]:
+    def survey(self, *, final: bool) -> dict[int, State]:
         """Ask every rank where it is. Only when the job is to end anyway are silent ones made to tell."""
         contacts, asked = self.contacts_by_rank(), self.now
         live = [contact for contact in contacts.values() if contact and contact.connected and not contact.failure]
@@ -151,14 +150,14 @@ class Crew:
         self.pump_until(lambda: set(silent()) <= set(stopped), _ANSWER_SECONDS)
         states = {}
         for rank, contact in contacts.items():
-            state = states[rank] = State(failure=failures.get(rank), current=False)
+            state = states[rank] = State(current=False)
             if contact is None:
-                state.ended = "finished" if self.workers[rank].status is not None else ""
+                state.ended = {None: "", 0: "finished"}.get(self.workers[rank].status, "ended")
                 continue
             state.sighting, state.last_call = contact.sighting, contact.last_call()
             state.current = contact.connected and contact.seen > asked
-            state.failure = state.failure or contact.failure
-            state.ended = "" if contact.connected else "finished"
+            if not contact.connected:
+                state.ended = "finished" if self.workers[contact.worker].status == 0 else "ended"
             state.stopped, state.waited = contact in stopped, self.waited(contact)
 
         # Only now, since a stopped rank is woken for it and the others would move on.

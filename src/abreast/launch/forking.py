@@ -1,6 +1,7 @@
 """Loads torch once for all workers, and makes each forked one like a fresh process."""
 
 import contextlib
+import ctypes
 import gc
 import io
 import os
@@ -48,6 +49,9 @@ def refresh(*, relayed: bool) -> None:
     np.random.seed()
     sys.stdout = sys.__stdout__ = _reopened(sys.__stdout__, 1, relayed=relayed)  # type: ignore[misc]
     sys.stderr = sys.__stderr__ = _reopened(sys.__stderr__, 2, relayed=relayed)  # type: ignore[misc]
+    with contextlib.suppress(ValueError):  # Another C library has other names.
+        libc = ctypes.CDLL(None)
+        libc.setbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None)  # `python -u` does this too.
 
 
 def _reopened(old: io.TextIOWrapper | None, descriptor: int, *, relayed: bool) -> io.TextIOWrapper | None:

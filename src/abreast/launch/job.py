@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from abreast import cores
 from abreast.errors import UsageError
-from abreast.launch import forking, guardian, ports, preflight
+from abreast.launch import forking, guardian, ports, preflight, starting
 from abreast.launch.crew import Crew
 from abreast.launch.programs import Command, Script
 from abreast.launch.relay import Relay
@@ -39,15 +39,16 @@ def launch(program: Program, settings: Settings, tell: Callable[[str], None] | N
     share_cores(settings.workers)
     os.environ.pop("ABREAST_BRIEFING", None)  # Of a job that this one runs within.
     _open_standard_streams()
+    starting.check(settings)
     if settings.port:
         ports.listen(settings.port).close()  # Before the seconds that torch takes.
     by_fork = _load_torch(program, settings)
     _allow_files(settings.workers * _FILES_A_WORKER)
-    relay = Relay(settings)
-    if relay.folder is not None:
-        relay.announce(f"logs are in {relay.folder}")
     sys.stdout.flush()
     signals = guardian.split({signal.Signals[name] for name in (*settings.stop_signals, *_PASSED_ON)})
+    relay = Relay(settings, signals)
+    if relay.folder is not None:
+        relay.announce(f"logs are in {relay.folder}")
     restore_terminal = _note_terminal()
 
     for attempt in range(settings.max_restarts + 1):
@@ -86,7 +87,7 @@ def _load_torch(program: Program, settings: Settings) -> bool:
 
 def _parts_needed(program: Program, settings: Settings) -> list[str]:
     library = not isinstance(program, Script) or preflight.imports_abreast(program)
-    return ["abreast.run"] * library + ["abreast.backend.group"] * settings.serve_gloo
+    return ["abreast.starting"] * library + ["abreast.backend.group"] * settings.serve_gloo
 
 
 def _open_standard_streams() -> None:

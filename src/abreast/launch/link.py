@@ -17,6 +17,7 @@ from typing import IO
 
 from abreast import activity
 from abreast.launch import briefing
+from abreast.launch.diagnosis import diagnose
 from abreast.launch.failure import Failure
 from abreast.launch.sighting import Observer, Sighting
 
@@ -83,18 +84,23 @@ def open_once(*, is_worker: bool = False) -> None:
                 sys.excepthook = _report_or_print
 
 
-def report(error: BaseException) -> bool:
+def report(error: BaseException, *, handed_on: bool = False) -> bool:
     """Not to the terminal: the launcher shows the one failure that caused the others."""
     global _reported
     if _link is None:
         return False
     rank = _link.worker if activity.rank is None else activity.rank
     try:
-        _link.send(Failure.from_exception(rank, error))
+        _link.send(dataclasses.replace(diagnose(rank, error), handed_on=handed_on))
     except OSError:
         return False
     _reported = error
     return True
+
+
+def is_failure(error: BaseException) -> bool:
+    code = error.code if isinstance(error, SystemExit) else 1
+    return bool(code % 256) if isinstance(code, int) else code is not None
 
 
 def _report_or_print(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

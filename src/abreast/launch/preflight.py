@@ -4,12 +4,9 @@ import ast
 import os
 import re
 import sys
-import warnings
-from collections.abc import Iterator
-from importlib.machinery import PathFinder, all_suffixes
-from pathlib import Path
+from importlib.machinery import all_suffixes
 
-from abreast import callsite
+from abreast.launch import sources
 from abreast.launch.adapters import LOCAL_RANK_OPTIONS
 from abreast.launch.programs import Script
 
@@ -18,18 +15,25 @@ _READ_AT_IMPORT = re.compile(
     r"(OMP|GOMP|KMP|MKL|OPENBLAS|GOTO|BLIS|VECLIB|NPY|NUMPY|ATEN|DNNL|ONEDNN|TORCH[A-Z]*|PYTORCH|TRITON|SYMPY|TQDM|"
     r"GLOG|LD|TMPDIR)(_|$)"
 )
+# Those of the compiler, which the launcher loads too, but a fresh interpreter only when it is first used.
+_READ_BY_COMPILER = re.compile(r"(TORCHDYNAMO|TORCHINDUCTOR|TORCH_COMPILE|TORCH_DYNAMO|TRITON|SYMPY)_")
 _CHANGE_THE_INTERPRETER = ("gevent", "eventlet", "dotenv")
-_MOST_FILES = 200
 
 
 def needs_fresh_interpreter(script: Script) -> bool:
     """Whether what it does before it imports torch would come too late in a forked worker."""
-    for node in _before_torch(_main_file(script), [script.folder, *sys.path[1:]], set()):
-        if any(name.partition(".")[0] in _CHANGE_THE_INTERPRETER for name in _imported(node)):
+    main, path = sources.main_files(script), [script.folder, *sys.path[1:]]
+    for node in sources.before_torch(main, path, set()):
+        if any(name.partition(".")[0] in _CHANGE_THE_INTERPRETER for name in sources.imported(node)):
             return True
         if any(name is None or _READ_AT_IMPORT.match(name) for name in _variables_set(node)):
             return True
-    return False
+    modules = {name for node in ast.walk(sources.parse(main)) for name in sources.imported(node)}
+    own = {*main, *(file for name in modules for file in sources.own_files(name, path))}
+    # Few files mention one, and only those are worth parsing.
+    files = [file for file in own if _READ_BY_COMPILER.search(sources.read(file).decode(errors="replace"))]
+    names = (name for node in ast.walk(sources.parse(files)) for name in _variables_set(node))
+    return any(name is not None and _READ_BY_COMPILER.match(name) for name in names)
 
 
 def hides_a_loaded_module(script: Script) -> bool:
@@ -49,13 +53,13 @@ def hides_a_loaded_module(script: Script) -> bool:
 
 
 def imports_abreast(script: Script) -> bool:
-    names = (name for node in ast.walk(_parse(_main_file(script))) for name in _imported(node))
+    names = (name for node in ast.walk(sources.parse(sources.main_files(script))) for name in sources.imported(node))
     return any(name.partition(".")[0] == "abreast" for name in names)
 
 
 def local_rank_option(script: Script) -> str | None:
     """The spelling that it looks for in its arguments by hand, or with click. argparse is served as it parses."""
-    tree, found = _parse(_main_file(script)), []
+    tree, found = sources.parse(sources.main_files(script)), []
     for node in ast.walk(tree):
         declared = node.args if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "add_argument" else []
         if any(_constant(argument) in LOCAL_RANK_OPTIONS for argument in declared):
@@ -71,74 +75,13 @@ def _is_main(script: Script, path: str) -> bool:
     return not script.is_module and os.path.realpath(script.target) == path
 
 
-def _main_file(script: Script) -> list[str]:
-    """With the packages around a module, which run first."""
-    if script.is_module:
-        path = [script.folder, *sys.path[1:]]
-        return _files_of(f"{script.target}.__main__", path)
-    return [os.path.join(script.target, "__main__.py") if os.path.isdir(script.target) else script.target]
-
-
-def _files_of(module: str, path: list[str]) -> list[str]:
-    files = []
-    for part in module.split("."):
-        try:
-            spec = PathFinder.find_spec(part, path)
-        except (ImportError, KeyError, ValueError):
-            break
-        if spec is None:
-            break
-        if spec.origin and spec.origin.endswith(".py"):
-            files.append(spec.origin)
-        if not (path := list(spec.submodule_search_locations or [])):
-            break
-    return files
-
-
-def _parse(files: list[str]) -> ast.Module:
-    body: list[ast.stmt] = []
-    for file in files:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                body += ast.parse(Path(file).read_bytes()).body
-        except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
-            continue  # The worker will say what is wrong with it.
-    return ast.Module(body, [])
-
-
-def _before_torch(files: list[str], path: list[str], seen: set[str]) -> Iterator[ast.AST]:
-    """Its nodes and those of the user's modules that it imports, up to an `import torch` that is sure to run."""
-    for file in files:
-        if file in seen or len(seen) > _MOST_FILES:
-            continue
-        seen.add(file)
-        for statement in _parse([file]).body:
-            if "torch" in seen or any(name.partition(".")[0] == "torch" for name in _imported(statement)):
-                seen.add("torch")
-                return
-            for node in ast.walk(statement):
-                yield node
-                where = [os.path.dirname(file)] if getattr(node, "level", 0) else path
-                for name in _imported(node):
-                    own = [found for found in _files_of(name, where) if callsite.is_users(found)]
-                    yield from _before_torch(own, path, seen)
-                    if node is not statement:  # Within a function or a condition, it may never run.
-                        seen.discard("torch")
-
-
-def _imported(node: ast.AST) -> list[str]:
-    if isinstance(node, ast.Import):
-        return [alias.name for alias in node.names]
-    if isinstance(node, ast.ImportFrom):
-        return [".".join(filter(None, [node.module, alias.name])) for alias in node.names]
-    return []
-
-
 def _variables_set(node: ast.AST) -> list[str | None]:
     """None stands for a name that is computed."""
     if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load) and _is_environ(node.value):
         return [_constant(node.slice)]
     if isinstance(node, ast.AugAssign) and _is_environ(node.target):
+        return [None]
+    if isinstance(node, ast.Assign) and _is_environ(node.value):  # Under another name, anything may be set.
         return [None]
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
         method, on_environ = node.func.attr, _is_environ(node.func.value)

@@ -2,70 +2,56 @@
 
 import contextlib
 import os
-import re
 import selectors
+import signal
 import socket
-import tempfile
 import termios
 import tty
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from string import Template
-from typing import BinaryIO
 
-from abreast.errors import UsageError
-from abreast.launch.screen import Screen, Speaker
+from abreast.launch import logs
+from abreast.launch.interruptions import Interruptions
+from abreast.launch.outlet import Outlet
+from abreast.launch.prompts import ANSWERED
 from abreast.launch.settings import STDERR, STDOUT, Output, Settings
+from abreast.launch.signals import Signals
+from abreast.launch.terminal import Terminal
+from abreast.launch.transcript import Speaker, Transcript
 
-_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
-# What a script's own child processes print when Ctrl-C reaches them.
-_INTERRUPTION = re.compile(
-    rb"^(\[rank\d+\]: )?(Traceback \(most recent|  File \"|    |KeyboardInterrupt|Process \S+:|Exception ignored|"
-    rb"During handling of).*\n?",
-    re.MULTILINE,
-)
+Screen = Terminal | Transcript
 
 
-@dataclass
+@dataclass(eq=False)
 class _Stream:
+    number: int
     source: int
     sink: int | None
     speaker: Speaker
     screen: Screen | None
-    is_stderr: bool
-    log: BinaryIO | None = None
-    wanted: tuple[bytes, ...] = ()
-    collection: BinaryIO | None = None
-    unsorted: bytearray = field(default_factory=bytearray)
+    log: logs.Log | None
+    interruptions: Interruptions
 
 
 class Relay:
     """Lasts for the whole job; `connect` and `close` frame each attempt."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, signals: Signals) -> None:
         self._settings = settings
+        self._signals = signals
         self._output = settings.output or Output()
-        self._screens = {STDERR: Screen(STDERR)}
-        self._screens[STDOUT] = self._screens[STDERR] if os.path.sameopenfile(STDOUT, STDERR) else Screen(STDOUT)
+        self._screens = {STDERR: self._screen(STDERR)}
+        self._screens[STDOUT] = self._screens[STDERR] if os.path.sameopenfile(STDOUT, STDERR) else self._screen(STDOUT)
+        self._terminal = next((screen for screen in self._screens.values() if isinstance(screen, Terminal)), None)
+        self._size = self._terminal.size if self._terminal else (0, 0)
         self._streams: list[_Stream] = []
-        self._size: tuple[int, int] | None = None
-        self.hide_interruptions = False
-        self.folder = self._make_folder()
+        self._error_logs: dict[int, logs.Log] = {}
+        self.folder = logs.make_folder(self._output, settings.run_id)
 
-    def _make_folder(self) -> Path | None:
-        """Laid out as torchrun's."""
-        output = self._output
-        if not (output.log_dir or any([*output.redirected.values(), *output.teed.values(), *output.filters.values()])):
-            return None
-        try:
-            if output.log_dir:
-                os.makedirs(output.log_dir, exist_ok=True)
-            name = re.sub(r"[^\w.-]", "_", self._settings.run_id)[:100]
-            return Path(tempfile.mkdtemp(prefix=f"{name}_", dir=output.log_dir))
-        except OSError as error:
-            raise UsageError(
-                f"Logs cannot go to {output.log_dir!r}: {error.strerror}. Give another --log-dir."
-            ) from None
+    def _screen(self, descriptor: int) -> Screen:
+        stops = [signal.Signals[name] for name in self._settings.stop_signals]
+        outlet = Outlet(descriptor, lambda: self._signals.has_come(stops) or self._signals.orphaned)
+        return Terminal(outlet) if os.isatty(descriptor) else Transcript(outlet)
 
     def connect(self, rank: int, attempt: int) -> dict[int, int]:
         """The descriptors for a worker's standard streams."""
@@ -83,29 +69,23 @@ class Relay:
                 sinks[number] = sinks[STDERR]  # One channel keeps the order between the two.
                 continue
             # Behind a terminal of its own, a script still draws its bars and colours.
-            source, sinks[number] = _terminal() if screen and screen.is_terminal else os.pipe()
+            source, sinks[number] = _terminal() if isinstance(screen, Terminal) else os.pipe()
             os.set_blocking(source, False)
-            stream = _Stream(source, sinks[number], Speaker(mark), screen, number == STDERR)
-            if teed or redirected:
-                stream.log = self._open(f"attempt_{attempt}/{rank}/{_NAMES[number]}.log")
-            if wanted := output.filters.get(number):
-                stream.wanted = tuple(map(os.fsencode, wanted))
-                stream.collection = self._open(f"attempt_{attempt}/filtered_{_NAMES[number]}.log")
-            self._streams.append(stream)
-        self._size = None
-        self._follow_size()
+            log = logs.Log(self.folder / f"attempt_{attempt}", output, rank, number, mark) if self.folder else None
+            speaker = Speaker(mark, verbatim=number == STDOUT and not mark)
+            interruptions = Interruptions(lambda: self._signals.has_come([signal.SIGINT]))
+            self._streams.append(stream := _Stream(number, source, sinks[number], speaker, screen, log, interruptions))
+            self._log(stream, b"")  # The files are there from the start, for `tail -f`.
+            self._fit(stream)
+            if log is not None and number == STDERR:
+                self._error_logs[rank] = log
         return sinks
 
     def variables(self) -> dict[str, str]:
         """For the worker just connected. Rich would measure the real terminal, through standard input."""
-        if self._size is None or not self._size[1]:
+        if not self._streams or not self._size[1]:
             return {}
-        return {"COLUMNS": os.environ.get("COLUMNS") or str(_narrowed(self._size, self._streams[-1])[1])}
-
-    def _open(self, name: str) -> BinaryIO:
-        assert self.folder is not None
-        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        return open(self.folder / name, "ab", buffering=0)
+        return {"COLUMNS": os.environ.get("COLUMNS") or str(self._columns(self._streams[-1]))}
 
     def let_go(self) -> None:
         """Of the workers' ends, once they have them."""
@@ -125,46 +105,52 @@ class Relay:
             return
         except OSError:  # A terminal's way of ending.
             data = b""
-        self._log(stream, data)
-        if stream.screen is not None:
-            hide = self.hide_interruptions and stream.is_stderr
-            stream.screen.say(stream.speaker, _INTERRUPTION.sub(b"", data) if hide else data)
+        if data != ANSWERED:
+            self._log(stream, data.replace(ANSWERED, b""))
+        screen = stream.screen
+        if screen is not None:
+            screen.say(stream.speaker, stream.interruptions.remove(data) if stream.number == STDERR else data)
         # When the reader of a pipe has gone, the worker finds out as if it had written there itself.
-        if not data or (stream.screen is not None and stream.screen.is_broken and stream.log is None):
+        if not data or (screen is not None and screen.outlet.is_broken and not (stream.log and stream.log.path)):
             selector.unregister(stream.source)
             self._streams.remove(stream)
             _close(stream)
 
     def _log(self, stream: _Stream, data: bytes) -> None:
+        if stream.log is None:
+            return
         try:
-            if stream.log is not None:
-                stream.log.write(data)
-            if stream.collection is not None:
-                *lines, stream.unsorted = (stream.unsorted + (data or b"\n")).split(b"\n")
-                found = [line for line in lines if any(text in line for text in stream.wanted)]
-                stream.collection.write(b"".join(stream.speaker.mark + line + b"\n" for line in found))
+            stream.log.write(data)
         except OSError as error:
             self.announce(f"a log in {self.folder} cannot be written ({error.strerror}); its output is shown here")
-            stream.log = stream.collection = None
-            stream.screen = self._screens[STDERR if stream.is_stderr else STDOUT]
+            stream.log.close()
+            stream.log, stream.screen = None, self._screens[stream.number]
+
+    def log_failure(self, rank: int, text: str) -> None:
+        """The worker has told it to the launcher only, and its log would end without a reason."""
+        if (log := self._error_logs.get(rank)) is not None:
+            with contextlib.suppress(OSError), contextlib.closing(log):
+                log.write(text.encode(errors="backslashreplace") + b"\n")
 
     @property
     def has_text_waiting(self) -> bool:
         return any(screen.has_text_waiting for screen in self._screens.values())
 
     def tick(self) -> None:
-        self._follow_size()
         for screen in self._screens.values():
-            screen.show_unfinished()
+            screen.tick()
+        if self._terminal is not None and self._terminal.size != self._size:
+            self._size = self._terminal.size
+            for stream in self._streams:
+                self._fit(stream)
 
-    def _follow_size(self) -> None:
-        terminal = next((screen for screen in self._screens.values() if screen.is_terminal), None)
-        with contextlib.suppress(termios.error):
-            if terminal and self._streams and (size := termios.tcgetwinsize(terminal.descriptor)) != self._size:
-                self._size = size
-                for stream in self._streams:
-                    if stream.screen is not None and stream.screen.is_terminal:
-                        termios.tcsetwinsize(stream.source, _narrowed(size, stream))
+    def _fit(self, stream: _Stream) -> None:
+        if isinstance(stream.screen, Terminal):
+            with contextlib.suppress(termios.error):
+                termios.tcsetwinsize(stream.source, (self._size[0], self._columns(stream)))
+
+    def _columns(self, stream: _Stream) -> int:
+        return self._size[1] and max(20, self._size[1] - len(stream.speaker.mark))
 
     def finish_lines(self) -> None:
         """So that a report comes after all that led to it."""
@@ -173,7 +159,7 @@ class Relay:
                 stream.screen.finish(stream.speaker)
 
     def announce(self, message: str) -> None:
-        self._screens[STDERR].announce(f"abreast: {message}")
+        self._screens[STDERR].say(Speaker(), f"abreast: {message}\n".encode(errors="backslashreplace"))
 
     def disown(self) -> None:
         """In a forked worker."""
@@ -196,14 +182,9 @@ def _terminal() -> tuple[int, int]:
     return source, sink
 
 
-def _narrowed(size: tuple[int, int], stream: _Stream) -> tuple[int, int]:
-    return size[0], size[1] and max(20, size[1] - len(stream.speaker.mark))
-
-
 def _close(stream: _Stream) -> None:
     if stream.screen is not None:
         stream.screen.finish(stream.speaker)
     os.close(stream.source)
-    for file in (stream.log, stream.collection):
-        if file is not None:
-            file.close()
+    if stream.log is not None:
+        stream.log.close()

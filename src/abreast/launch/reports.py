@@ -1,19 +1,17 @@
 """Says in one screenful why a job ended or stands still, and what each rank was doing."""
 
 import linecache
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from abreast import callsite
 from abreast.errors import name_ranks, printable, show_sides
-from abreast.launch.failure import Failure, Role, places_in
+from abreast.launch.failure import Failure, Role
+from abreast.launch.folding import shortened
 from abreast.launch.sighting import Sighting
 
 MOST_LINES = 36
-_MOST_COLUMNS = 400
 _MOST_SIDES = 5
-_FRAME = re.compile(r'^  File ".*", line \d+.*\n(?:    .*\n)*', re.MULTILINE)
 
 
 @dataclass
@@ -33,33 +31,37 @@ class State:
 
 def of_failure(cause: Failure, states: Mapping[int, State], advice: str, save: Callable[[str], str] | None) -> str:
     """`save` stores a text that is too long and names the place. Without it, nothing is left out."""
-    guilty = [cause.rank]
-    head, trace = cause.headline, cause.trace
-    if cause.role == Role.SHARED and cause.status == 1:  # A mismatch, which shows every side itself.
-        guilty = [rank for rank, state in states.items() if state.failure and state.failure.role == Role.SHARED]
-        guilty += [rank for rank, state in states.items() if state.sighting.waiting]
-        guilty += [cause.rank] if len(states) > 1 else []
-    elif cause.role == Role.BYSTANDER:
-        guilty = [rank for rank in cause.blamed if rank in states and states[rank].ended]
-        gone = [rank for rank, state in states.items() if state.ended and not state.failure]
-        if trace and gone:  # torch's own error names nobody.
-            head, trace = f"{name_ranks(gone)} ended while rank {cause.rank} was still waiting in a collective.", ""
-    elif not trace and cause.place is None and cause.rank in states:
-        head += _last_known(states[cause.rank])
-    others = {rank: _doing(state, cause) for rank, state in states.items() if rank not in guilty}
+    text, covered = _account(cause, states)
+    others = {rank: _doing(state, cause) for rank, state in states.items() if rank not in covered}
     tail = [advice] if advice else []
     if others:
         tail += ["Meanwhile:", *show_sides(others, _MOST_SIDES).splitlines()]
-    text = "\n".join(filter(None, [head, trace]))
     if save is not None:
-        text = _shortened(printable(text), MOST_LINES - len(tail), save)
+        text = shortened(printable(text), MOST_LINES - len(tail), save)
     return printable("\n".join([text, *tail]))
+
+
+def _account(cause: Failure, states: Mapping[int, State]) -> tuple[str, set[int]]:
+    """What happened, and the ranks of which that says enough."""
+    if cause.role == Role.SHARED and cause.status == 1:  # A mismatch, which shows every side itself.
+        sides = {rank for rank, state in states.items() if state.failure and state.failure.role == Role.SHARED}
+        return cause.text, {cause.rank, *sides, *(rank for rank, state in states.items() if state.sighting.waiting)}
+    if cause.role == Role.BYSTANDER:
+        gone = {rank for rank, state in states.items() if state.ended and not state.failure}
+        if cause.trace and gone:  # torch's own error names nobody.
+            return f"{name_ranks(gone)} ended while rank {cause.rank} was still waiting in a collective.", set()
+        return cause.text, gone.intersection(cause.blamed)
+    if not cause.trace and cause.place is None and cause.rank in states:
+        return cause.text + _last_known(states[cause.rank]), {cause.rank}
+    return cause.text, {cause.rank}
 
 
 def of_hang(states: Mapping[int, State], limit: float, *, final: bool) -> str:
     waiting = {rank: state for rank, state in states.items() if state.waited}
     awaited = {late for state in waiting.values() for late in state.sighting.late}
-    suspects = sorted((awaited or set(states)) - set(waiting))
+    # Where the backend does not tell, one that has ended is suspected last.
+    busy = {rank for rank, state in states.items() if not state.ended} - set(waiting)
+    suspects = sorted((awaited or busy or set(states)) - set(waiting))
     longest = duration(max(state.waited for state in waiting.values()))
     whom = name_ranks(suspects) if suspects else "each other"
     head = f"{name_ranks(waiting)} {'has' if len(waiting) == 1 else 'have'} waited {longest} for {whom}"
@@ -97,13 +99,19 @@ def _doing(state: State, cause: Failure | None = None) -> str:
             return f"waiting in {state.last_call[0] if _is_at(state.last_call, failure) else failure.inside}{at}"
         return "failed in the same way" if cause and _alike(failure, cause) else f"{failure.summary}{at}"
     if state.ended:
-        return state.ended + (" after {} at {}".format(*state.last_call) if state.last_call[0] else "")
+        return state.ended + (
+            "; its last collective was {} at {}".format(*state.last_call) if state.last_call[0] else ""
+        )
     at = f" at {_quoted(sighting.places[-1])}" if sighting.places else ""
     if state.stopped:
         return "stopped by a signal or a debugger" + (at if state.current else _last_known(state))
     if sighting.waiting:
         whom = f" for {name_ranks(sighting.late)}" if sighting.late else ""
         return f"waiting{whom} in {sighting.call or sighting.inside}{at}"
+    if sighting.exiting:
+        return (
+            f"past the end of its script, in {'an exit handler' + at if at else 'a wait for its threads or children'}"
+        )
     if not state.current:
         return "running" + _last_known(state)
     return (f"in {sighting.inside}" if sighting.inside else "running") + at
@@ -120,39 +128,3 @@ def _alike(one: Failure, other: Failure) -> bool:
 def _quoted(place: callsite.Place) -> str:
     code = linecache.getline(place[0], place[1]).strip()
     return callsite.describe(place) + (f": {code[:100]}" if code else "")
-
-
-def _shortened(text: str, most: int, save: Callable[[str], str]) -> str:
-    if text.count("\n") < most and all(len(line) <= _MOST_COLUMNS for line in text.splitlines()):
-        return text
-    lines = text.splitlines() if text.count("\n") < most else _without_libraries(text).splitlines()
-    if len(lines) >= most:
-        # The start has the headline, and the end of the last traceback has the error.
-        last_frame = max((index for index, line in enumerate(lines) if line.startswith("  File ")), default=0)
-        end = min(len(lines), last_frame + most // 3)
-        start = max(4, end - (most - 7))
-        lines = [*lines[:4], *["  ..."] * (start > 4), *lines[start:end], *["..."] * (end < len(lines))]
-    lines = [line if len(line) <= _MOST_COLUMNS else line[:_MOST_COLUMNS] + " ..." for line in lines]
-    return "\n".join([*lines, save(text)])
-
-
-def _without_libraries(text: str) -> str:
-    """Folds each run of library frames, except for the frame that raised."""
-
-    def fold(run: re.Match[str]) -> str:
-        frames = _FRAME.findall(run[0])
-        return "".join([*_folded(frames[:-1]), frames[-1]])
-
-    return re.sub(f"(?:{_FRAME.pattern})+", fold, text + "\n", flags=re.MULTILINE).rstrip()
-
-
-def _folded(frames: Iterable[str]) -> Iterable[str]:
-    hidden = 0
-    for frame in [*frames, ""]:
-        if any(not callsite.is_users(filename) for filename, _, _ in places_in(frame)):
-            hidden += 1
-            continue
-        if hidden:
-            yield f"  ... {hidden} library frame{'s' * (hidden > 1)}\n"
-        hidden = 0
-        yield frame

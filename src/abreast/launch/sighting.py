@@ -22,6 +22,7 @@ _WAITING_FILES = tuple(
     )
 )
 _OWN_WAITING = tuple(callsite.PACKAGE + name for name in ("backend", "transport", f"launch{os.sep}rendezvous.py"))
+_DEBUGGING = {("bdb.py", "trace_dispatch"), ("pdb.py", "interaction")}
 _IDLE_SHARE = 0.05
 
 
@@ -40,6 +41,8 @@ class Sighting:
     call: str = ""
     late: list[int] = field(default_factory=list)
     in_debugger: bool = False
+    exiting: bool = False
+    """Its script has ended, and it has threads or exit handlers left."""
     last_call: tuple[str, str] = ("", "")
     longest_timeout: float = 0.0
 
@@ -68,7 +71,8 @@ class Observer:
             still=self._is_the_same(entry),
             call=wait.call if wait else "",
             late=wait.late if wait else [],
-            in_debugger=any(os.path.basename(filename) == "bdb.py" for filename, _, _ in stack),
+            in_debugger=any((os.path.basename(filename), name) in _DEBUGGING for filename, _, name in stack),
+            exiting=not threading.main_thread().is_alive(),
             last_call=activity.read_note(bytes(activity.note)),
             longest_timeout=activity.longest_timeout,
         )

@@ -53,6 +53,12 @@ def environment(settings: Settings, rank: int, attempt: int, port: int, address:
     return variables
 
 
+def check(settings: Settings) -> None:
+    """Before any worker runs."""
+    if settings.virtual_local_rank:
+        _own_gpu(settings.workers - 1)
+
+
 def _own_gpu(rank: int) -> str:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:

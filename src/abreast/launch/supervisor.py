@@ -7,17 +7,18 @@ from dataclasses import dataclass
 
 from abreast.errors import name_ranks
 from abreast.launch import reports
+from abreast.launch.contacts import Contact
 from abreast.launch.crew import Crew
 from abreast.launch.failure import Failure, Role, first_cause
-from abreast.launch.guardian import Signals
 from abreast.launch.oom import OomWatch
 from abreast.launch.relay import Relay
 from abreast.launch.settings import HANG_SECONDS, Settings
+from abreast.launch.signals import Signals
 
 NOTICE_SECONDS = 60.0
 # How long a failure that may be a mere consequence waits for its cause to be heard of.
 _PATIENCE = {Role.CAUSE: 0.0, Role.SHARED: 0.25, Role.BYSTANDER: 1.0}
-_GRACE_AFTER_SIGNAL = 30.0
+_GRACE = 30.0
 _GRACE_AFTER_FAILURE = 5.0
 _UNCLAIMED_SECONDS = 5.0
 
@@ -25,7 +26,6 @@ _UNCLAIMED_SECONDS = 5.0
 @dataclass(frozen=True)
 class Ending:
     status: int = 0
-    report: str = ""
     by_signal: bool = False
 
 
@@ -55,15 +55,15 @@ class Supervisor:
                 failing_since = crew.now if failing_since is None else failing_since
                 settled = not crew.running or crew.now - failing_since >= _PATIENCE[Role(cause.role)]
                 if settled and not self._signals.pending:
-                    report = self._explain(cause)
+                    cause, report = self._explain(cause)
                     # Ctrl-C can be heard of from a worker first.
                     if not self._signals.pending:
-                        return self._fail(cause.status, report)
+                        return self._fail(report, cause)
             elif not crew.running and not self._signals.pending:
                 self._show_unclaimed(after=0)
                 return Ending()
             elif hang := self._look_for_hang():
-                return self._fail(1, hang)
+                return self._fail(hang)
 
     def _step(self) -> None:
         crew = self._crew
@@ -73,30 +73,50 @@ class Supervisor:
                 self._received.append(number)
             if not had_it:
                 crew.signal(number, crew.running)
-        for contact in sorted(crew.contacts, key=lambda contact: contact.failed):
-            # The failure of a worker's child counts only if the worker fails too.
-            if contact.failure and (contact.is_worker or crew.workers[contact.worker].status):
-                self._failures.setdefault(contact.failure.rank, contact.failure)
-                self._explained.add(contact.worker)
-        for worker in crew.workers:
-            if worker.status and worker.rank not in self._explained:
-                self._explained.add(worker.rank)
-                self._failures.setdefault(worker.rank, Failure.from_status(worker.rank, worker.status))
+        self._collect_failures()
         if not self._failures:
             self._show_unclaimed(after=_UNCLAIMED_SECONDS)
+
+    def _collect_failures(self) -> None:
+        crew = self._crew
+        for contact in self._reporters():
+            # The failure of a worker's child counts only if the worker fails too.
+            if contact.is_worker or crew.workers[contact.worker].status:
+                self._note(contact.worker, contact.failure)
+        for worker in crew.workers:
+            if worker.status and worker.rank not in self._explained:
+                self._note(worker.rank, Failure.from_status(worker.rank, worker.status))
+
+    def _reporters(self) -> list[Contact]:
+        return sorted((one for one in self._crew.contacts if one.failure), key=lambda contact: contact.failed)
+
+    def _note(self, worker: int, failure: Failure | None) -> None:
+        if failure is not None:
+            self._failures.setdefault(failure.rank, failure)
+            if worker not in self._explained:
+                self._relay.log_failure(worker, failure.text)
+        self._explained.add(worker)
 
     def _show_unclaimed(self, after: float) -> None:
         for contact in self._crew.contacts:
             if contact.failure and not contact.connected and self._crew.now - contact.failed >= after:
-                self._relay.announce(reports.of_failure(contact.failure, {}, "", None))
+                if not contact.failure.handed_on:
+                    self._relay.announce(reports.of_failure(contact.failure, {}, "", None))
                 contact.failure = None
 
-    def _explain(self, cause: Failure) -> str:
-        states = self._crew.survey(self._failures, final=True)
-        # A shell around a rank hides its failure for as long as the shell goes on.
-        better = first_cause([cause, *(state.failure for state in states.values() if state.failure)]) or cause
-        advice = self._oom.explain(by_sigkill=better.status == 128 + signal.SIGKILL)
-        return reports.of_failure(better, states, advice, self._save if self._settings.short_reports else None)
+    def _explain(self, cause: Failure) -> tuple[Failure, str]:
+        """The survey takes a moment, in which a better cause may turn up."""
+        states = self._crew.survey(final=True)
+        self._collect_failures()
+        # A rank's own word is better than its parent's. A shell around it hides it for as long as the shell goes on.
+        ranks = self._crew.contacts_by_rank()
+        own = [one.failure for one in self._reporters() if one.failure and ranks.get(one.failure.rank) is one]
+        failures = self._failures | {failure.rank: failure for failure in own}
+        for rank, state in states.items():
+            state.failure = failures.get(rank)
+        cause = first_cause(failures.values()) or cause
+        advice = self._oom.explain(by_sigkill=cause.status == 128 + signal.SIGKILL)
+        return cause, reports.of_failure(cause, states, advice, self._save if self._settings.short_reports else None)
 
     def _save(self, text: str) -> str:
         try:
@@ -111,7 +131,7 @@ class Supervisor:
     def _look_for_hang(self) -> str | None:
         crew = self._crew
         contacts = [contact for contact in crew.contacts if contact.connected]
-        if any(contact.sighting.in_debugger for contact in contacts):
+        if self._in_debugger():
             for contact in contacts:
                 contact.waiting_since = None
             return None
@@ -122,7 +142,7 @@ class Supervisor:
             self._next_notice = first_notice
         elif longest >= min(limit, self._next_notice):
             final = longest >= limit
-            states = crew.survey({}, final=final)
+            states = crew.survey(final=final)
             if any(state.waited for state in states.values()):
                 report = reports.of_hang(states, limit, final=final)
                 if final:
@@ -131,7 +151,10 @@ class Supervisor:
             self._next_notice = max(longest, first_notice) * 10
         return None
 
-    def _fail(self, status: int, report: str) -> Ending:
+    def _in_debugger(self) -> bool:
+        return any(contact.connected and contact.sighting.in_debugger for contact in self._crew.contacts)
+
+    def _fail(self, report: str, cause: Failure | None = None) -> Ending:
         crew = self._crew
         # One that has reported is on its way out, running its exit handlers.
         crew.signal(signal.SIGTERM, [worker for worker in crew.running if worker.rank not in self._explained])
@@ -139,32 +162,45 @@ class Supervisor:
         crew.drain()
         self._relay.finish_lines()
         self._tell(report)
-        self._wait_for_exits(_GRACE_AFTER_FAILURE, signals=1)
-        return Ending(status, report, by_signal=bool(self._received))
+        self._wait_for_exits(after_signal=False)
+        return Ending(1 if cause is None else self._status_after(cause), by_signal=bool(self._received))
+
+    def _status_after(self, cause: Failure) -> int:
+        """After an exception, the worker's excepthook may have chosen one."""
+        workers = [self._crew.workers[one.worker] for one in self._crew.contacts if one.failure is cause]
+        return max([cause.status, *(worker.status or 0 for worker in workers if cause.status == 1)])
 
     def _obey(self, number: int) -> Ending:
         self._crew.signal(signal.SIGCONT, self._crew.running)
-        self._wait_for_exits(_GRACE_AFTER_SIGNAL, signals=2)
+        self._wait_for_exits(after_signal=True)
         self._crew.drain()
         self._relay.finish_lines()
         # Such as a checkpoint that could not be written.
         cause = first_cause(failure for failure in self._failures.values() if failure.trace)
         if cause is not None and cause.role == Role.CAUSE and "KeyboardInterrupt" not in cause.trace[-200:]:
             self._relay.announce(f"while stopping, rank {cause.rank} {cause.summary}")
-        report = f"stopped by {signal.Signals(number).name}"
-        self._tell(report)
-        return Ending(128 + number, report, by_signal=True)
+        self._tell(f"stopped by {signal.Signals(number).name}")
+        return Ending(128 + number, by_signal=True)
 
-    def _wait_for_exits(self, default: float, signals: int) -> None:
-        """A script's handlers get their time, unless that many signals have come or all ranks just wait."""
+    def _wait_for_exits(self, *, after_signal: bool) -> None:
+        """A script's handlers get their time, unless another signal comes or all ranks just wait."""
         crew, began, said = self._crew, self._crew.now, False
-        grace = default if self._settings.shutdown_timeout is None else self._settings.shutdown_timeout
-        while crew.running and crew.now - began < grace and len(self._received) < signals:
-            self._step()
+        while crew.running and len(self._received) <= after_signal:
+            if not after_signal and self._in_debugger():  # A post-mortem.
+                began = crew.now
+            spent, grace = crew.now - began, self._grace(after_signal=after_signal)
             live = [contact for contact in crew.contacts_by_rank().values() if contact is None or contact.connected]
-            if crew.now - began > 1 and live and all(contact and crew.waited(contact) > 1 for contact in live):
+            if spent >= grace or (spent > 1 and live and all(one and crew.waited(one) > 1 for one in live)):
                 return
-            if crew.now - began > 3 and not said and self._received:
+            if spent > 3 and not said and grace > _GRACE_AFTER_FAILURE:
                 said = True
                 whom = name_ranks(worker.rank for worker in crew.running)
                 self._relay.announce(f"giving {whom} up to {reports.duration(grace)} to end; Ctrl-C ends them now")
+            self._step()
+
+    def _grace(self, *, after_signal: bool) -> float:
+        if self._settings.shutdown_timeout is not None:
+            return self._settings.shutdown_timeout
+        # The exit handlers of one that has failed may be saving its state.
+        exiting = any(worker.rank in self._explained for worker in self._crew.running)
+        return _GRACE if after_signal or exiting else _GRACE_AFTER_FAILURE

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from abreast.launch import link
+from abreast.launch import link, prompts
+from abreast.launch.diagnosis import without_launcher
 from abreast.lifetime import die_with_parent
 
 
@@ -17,15 +18,18 @@ def work(program: Callable[[], object], launcher: int) -> NoReturn:
     die_with_parent(launcher)
     own_pid = os.getpid()
     link.open_once(is_worker=True)
+    prompts.mark_answers()
     try:
         program()
     except SystemExit as error:
-        if os.getpid() == own_pid and isinstance(error.code, int) and error.code % 256:
-            link.report(error)  # Now, since exiting can take a while.
+        # Now, since exiting can take a while. The report has any message.
+        if os.getpid() == own_pid and link.is_failure(error) and link.report(error) and not isinstance(error.code, int):
+            sys.exit(1)
         raise
     except BaseException as error:
         if os.getpid() != own_pid:  # The program has forked, and this is its child.
             raise
+        error = without_launcher(error)
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
         link.report(error)
         if isinstance(error, KeyboardInterrupt):
