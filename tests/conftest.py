@@ -8,7 +8,7 @@ pytest.register_assert_rewrite("cases", "commands", "jobs", "workers")
 @pytest.fixture(autouse=True)
 def own_surroundings(monkeypatch, tmp_path):
     """No test is part of a job, uses a GPU, writes into the checkout, or reaches the real mirrors."""
-    for name in ("RANK", "WORLD_SIZE", "ABREAST_TRANSPORT"):
+    for name in ("RANK", "WORLD_SIZE", "ABREAST_TRANSPORT", "ABREAST_RESUME", "RUN_UUID"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("XDG_CACHE_HOME", os.fspath(tmp_path / "cache"))

@@ -15,7 +15,7 @@ import pytest
 from torch.distributed import TCPStore
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "abreast.run", "pytest", "hypothesis", "cloudpickle"])
+_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "abreast.starting", "pytest", "hypothesis", "cloudpickle"])
 _TIMEOUT = 90
 
 

@@ -17,7 +17,7 @@ class Attached:
     def __init__(self, transport: Transport, device: torch.device, notices: Notices) -> None:
         self._transport = transport
         self._device = device
-        self._objects: dict[str, Any] = {}
+        self.objects: dict[str, Any] = {}
         self._contents = Contents({})
         self._notices = notices
 
@@ -31,8 +31,8 @@ class Attached:
         facts = {f"what is attached as {name}": type(thing).__name__ for name, thing in objects.items()}
         facts |= {f"the model's tensor {name}": _describe(tensor) for name, tensor in tensors.items()}
         self._transport.require_same("run.attach", facts, "Build the same model and optimizer on every worker.")
-        self._objects.update(objects)
-        self._contents = Contents(self._objects)
+        self.objects.update(objects)
+        self._contents = Contents(self.objects)
         if self._transport.workers > 1:
             for tensor in tensors.values():
                 if tensor.layout == torch.strided:
@@ -44,7 +44,7 @@ class Attached:
     def contents(self) -> Contents:
         """As they are now: users add and replace parts in the middle of a run."""
         if not self._contents.is_current():
-            self._contents = Contents(self._objects)
+            self._contents = Contents(self.objects)
         return self._contents
 
     def weights_sha256(self) -> str:

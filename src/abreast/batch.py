@@ -1,7 +1,9 @@
 """One global batch, as a worker sees it."""
 
 import math
-from collections.abc import Generator, Iterator
+import time
+from collections.abc import Callable, Generator, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from abreast.gradients import Accumulator
 from abreast.nested import move
 from abreast.plan import make_plan
 from abreast.seeds import derive
+from abreast.tracking import layers
 
 
 class Batch:
@@ -31,13 +34,14 @@ class Batch:
     """Counted from 0 in each call of `run.batches`."""
     ends_epoch: bool
 
-    def __init__(self, context: Context, portion: Portion, seed: int) -> None:
+    def __init__(self, context: Context, portion: Portion, seed: int, on_complete: Callable[[], None]) -> None:
         self.step = context.step
         self.epoch = portion.epoch
         self.ends_epoch = portion.ends_epoch
         self._context = context
         self._portion = portion
-        self._seed = seed
+        self._seed = self._last_seed = seed
+        self._on_complete: Callable[[], None] | None = on_complete
         self._passes = 0
         self._means: dict[str, float] = {}
         self._open: _Pass | None = None
@@ -66,20 +70,30 @@ class Batch:
     def __iter__(self) -> Iterator[Any]:
         context = self._context
         context.require_together("Another loop over a batch")
-        self._open = _Pass(context, self._portion, self._seed, self._passes)
+        self._open = _Pass(context, self._portion, self._seed, self._passes, self.step)
         context.guard.inside_loop, context.guard.left_early = True, False
         try:
             yield from self._open.micro_batches()
-            self._means = self._means | self._open.reduce(self.step)
+            means, tokens = self._open.reduce(self.step)
+            self._means = self._means | means
         except BaseException:
             context.guard.left_early = True
             raise
         finally:
             self._open = None
             context.guard.inside_loop = False
-        context.step += not self._passes
+        self._complete(tokens)
         self._passes += 1
-        reseed(derive(self._seed, "after", self._passes), context.device)
+        self._last_seed = derive(self._seed, "after", self._passes)
+        reseed(self._last_seed, context.device)
+
+    def _complete(self, tokens: float = 0) -> None:
+        """At the end of the first loop over it, or without one when the next batch is asked for."""
+        if self._on_complete is not None:
+            self._on_complete()
+            self._on_complete = None
+            self._context.step += 1
+            self._context.totals.note_step(self._portion.global_samples, tokens, self._means.get("loss", math.nan))
 
     def _current(self, call: str) -> "_Pass":
         if self._open is None:
@@ -92,7 +106,7 @@ class _Pass:
 
     _micro: MicroBatch
 
-    def __init__(self, context: Context, portion: Portion, seed: int, number: int) -> None:
+    def __init__(self, context: Context, portion: Portion, seed: int, number: int, step: int) -> None:
         self._context = context
         self._portion = portion
         self._seed = seed
@@ -104,6 +118,9 @@ class _Pass:
         self._buffers = BufferWatch(contents)
         self._tally = metrics.Tally()
         self._weights: list[float] = []
+        self._tokens: list[float] = []
+        watched = context.layer_stats is not None and (step + 1) % context.layer_stats == 0
+        self._activations = layers.ActivationWatch(contents) if watched else None
         self._by_samples: bool | None = None
         """How the current micro-batch's losses are weighted, once it has one."""
         # Weights go into the backward pass in this unit, which keeps float16 in range and rounds nothing.
@@ -114,6 +131,8 @@ class _Pass:
         try:
             for micro, merges in zip(self._portion.micro_batches, self._merges, strict=True):
                 self._micro, self._by_samples = micro, None
+                if self._activations is not None:
+                    self._activations.micro_batch = micro.number
                 reseed(derive(self._seed, self._number, micro.number), device)
                 data = micro.data if device is CPU else move(micro.data, device)
                 with autocast(device, context.precision):
@@ -125,6 +144,8 @@ class _Pass:
             raise
         finally:
             self._buffers.close()
+            if self._activations is not None:
+                self._activations.close()
 
     def backward(self, loss: torch.Tensor, weight: Any, retain_graph: bool) -> None:
         context = self._context
@@ -144,7 +165,7 @@ class _Pass:
         if not items:
             return
         if new_items:
-            self._weights.append(items)
+            (self._weights if weight is None else self._tokens).append(items)
         context.guard.find_strays(loss, at_checkup=context.at_checkup)
         with autocast(context.device, context.precision, enabled=False):
             self._gradients.backward(loss, items * self._unit, retain_graph)
@@ -154,8 +175,8 @@ class _Pass:
         for name, value in values.items():
             self._tally.add(self._micro.number, name, value, items)
 
-    def reduce(self, step: int) -> dict[str, float]:
-        """All workers see all reports, so they take every decision alike."""
+    def reduce(self, step: int) -> tuple[dict[str, float], float]:
+        """Returns the means and the tokens. All workers see all reports, so they take every decision alike."""
         context, portion = self._context, self._portion
         activity = f"training step {step}" + (f", loop {self._number + 1} over its batch" if self._number else "")
         used, earlier = self._gradients.report()
@@ -163,20 +184,37 @@ class _Pass:
             f"{portion.global_samples} samples, the first {portion.fingerprint[:12]}" if portion.fingerprint else ""
         )
         # Masks travel as hexadecimal, since Python limits the length of decimal integers.
-        report = hex(used), hex(earlier), self._weights, self._tally.entries(), bool(self._buffers.changes), reading
-        masks, earliers, weights, entries, changed, readings = zip(
-            *context.transport.exchange(activity, report), strict=True
+        report = hex(used), hex(earlier), self._weights, self._tokens, self._tally.entries()
+        watch, began = context.stopwatch, time.perf_counter()
+        news = bool(self._buffers.changes), reading, context.interrupts.to_tell(), watch.reading()
+        masks, earliers, samples, tokens, entries, changed, readings, signals, times = zip(
+            *context.transport.exchange(activity, report + news), strict=True
         )
+        met = time.perf_counter()
+        watch.note_exchange(met - began, times)
+        context.interrupts.hear(signals)
         require_same_stream(readings)
 
         for mask in masks:
             used |= int(mask, 16)
-        total = math.fsum(weight for theirs in weights for weight in theirs)  # Exact, so in any order.
+        total = math.fsum(chain(*samples, *tokens))  # Exact, so in any order.
         finite = self._gradients.finish(used, int(earliers[0], 16), 1 / (total * self._unit) if total else 0.0)
         # What spoilt the gradient would spoil running statistics for good.
         if context.guard.note_gradient(step, context.slots.parameters, known_finite=finite) and any(changed):
             self._merge_buffers(activity)
-        return metrics.means(entry for theirs in entries for entry in theirs)
+        watch.communication += time.perf_counter() - met
+        if self._activations is not None:
+            self._note_layers(activity, self._activations)
+        return metrics.means(chain(*entries)), math.fsum(chain(*tokens))
+
+    def _note_layers(self, activity: str, activations: layers.ActivationWatch) -> None:
+        """A later loop over the batch adds its own, as for a second model."""
+        context = self._context
+        everyones = context.transport.exchange_objects(activity, activations.entries)
+        if context.transport.rank == 0:
+            earlier = context.layer_statistics or {}
+            found = layers.statistics(context.attached.contents(), chain(*everyones))
+            context.layer_statistics = {kind: own | earlier.get(kind, {}) for kind, own in found.items()}
 
     def _merge_buffers(self, activity: str) -> None:
         everyones = self._context.transport.exchange_objects(activity, self._buffers.changes)

@@ -11,11 +11,23 @@ from abreast.data import Feed, Portion, portions
 from abreast.errors import MismatchError, Notices, UsageError, show_sides
 from abreast.gradients import Slots
 from abreast.guard import StepGuard
+from abreast.interrupts import Interrupts
+from abreast.itinerary import Itinerary
+from abreast.tracking.stopwatch import Stopwatch
+from abreast.tracking.totals import Totals
 from abreast.transport import Transport
 
 
 class Context:
-    def __init__(self, transport: Transport, device: torch.device, seed: int, precision: str, exact: bool) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        device: torch.device,
+        seed: int,
+        precision: str,
+        exact: bool,
+        layer_stats: int | None,
+    ) -> None:
         self.transport = transport
         self.device = device
         self.seed = seed
@@ -26,6 +38,19 @@ class Context:
         self.slots = Slots(transport, device)
         self.guard = StepGuard(self.attached, self.notices)
         self.step = 0
+        self.itinerary = Itinerary()
+        self.totals = Totals()
+        self.stopwatch = Stopwatch()
+        self.interrupts = Interrupts(
+            lambda: bool(self.itinerary.open), transport.find_trouble, leads=transport.rank == 0
+        )
+        self.layer_stats = layer_stats
+        self.layer_statistics: dict[str, dict[str, list[float]]] | None = None
+        """Those of the current step, until they are recorded."""
+        self.outlines: dict[str, list[dict[str, dict[str, str]]]] = {}
+        """What was attached under each name, each time."""
+        self.last_data: tuple[object, str] | None = None
+        """The data set that was last trained on, and its fingerprint."""
         self.closed = False
         self._streams: WeakSet[Generator[Portion, None, None]] = WeakSet()
 

@@ -1,5 +1,6 @@
 """The errors that abreast raises, and its one-line notices."""
 
+import errno
 import sys
 from collections.abc import Iterable, Mapping
 
@@ -23,6 +24,26 @@ class WorkerError(AbreastError, RuntimeError):
         super().__init__(message)
         self.ranks = tuple(ranks)
         """Those at fault, where they are known."""
+
+
+class StorageError(AbreastError, OSError):
+    """A run's files could not be written."""
+
+
+def cannot_write(what: object, error: OSError) -> StorageError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    remedy = "Free some space" if full else "Mend that"
+    return StorageError(
+        f"{what} could not be written: {error.strerror or error}. Earlier checkpoints are whole. "
+        f"{remedy}, and run the same command to resume."
+    )
+
+
+def refuse_newer(found: object, known: int, path: object) -> None:
+    if isinstance(found, int) and found > known:
+        raise UsageError(
+            f"{path} has format {found}, but this version of abreast knows formats up to {known}. Upgrade abreast."
+        )
 
 
 def notify(message: str) -> None:

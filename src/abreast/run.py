@@ -1,9 +1,6 @@
-"""A training run: `start`, and the `Run` that it gives."""
+"""The `Run` that `start` gives."""
 
-import os
-import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -13,88 +10,21 @@ from abreast.batch import Batch
 from abreast.context import Context
 from abreast.data import Feed
 from abreast.data.sources import Collate
-from abreast.device import PRECISIONS, choose_device, preserved_randomness, reseed, thread_count
-from abreast.errors import UsageError, require_integer
-from abreast.guard import LEFT_EARLY
+from abreast.device import preserved_randomness
+from abreast.errors import require_integer
+from abreast.loop import Loop
+from abreast.record import Record
 from abreast.seeds import derive
-from abreast.tracking import Folder, Progress
-from abreast.transport import connect, find_place
 
 T = TypeVar("T")
-
-
-@contextmanager
-def start(
-    folder: str | os.PathLike[str] | None = None,
-    *,
-    seed: int = 0,
-    config: object = None,
-    device: str | torch.device = "auto",
-    threads: int = 1,
-    precision: str = "float32",
-    exact: bool = True,
-    save_every: int | None = None,
-    transport: str = "auto",
-    progress: bool = False,
-) -> Iterator["Run"]:
-    """Join the other workers, if there are any, and seed all of them alike.
-
-    Args:
-        folder: Where the history and the summary go. With None, nothing is written.
-        seed: All random state in the run derives from it.
-        config: Settings to record in the summary: a dict, a dataclass or an argparse namespace.
-        device: "auto" takes a CUDA GPU for each worker if there are any, and else the CPU.
-        threads: torch's threads in each worker. Their number changes the bits of some operations.
-        precision: "bfloat16" runs micro-batches and evaluation under autocast.
-        exact: False gives up the fixed order of additions, and needs only one gradient buffer.
-        save_every: Steps between checkpoints. This version writes none, and says so.
-        transport: "auto", "shm", "gloo" or "nccl".
-        progress: Show progress and logged values on standard output.
-    """
-    seed = require_integer("seed", seed, 0, "what all random state derives from")
-    threads = require_integer("threads", threads, 1, "the number of threads in each worker")
-    if seed >> 64:
-        raise UsageError(f"seed is {seed}, but torch's seeds have 64 bits. Pass a number below 2**64.")
-    if precision not in PRECISIONS:
-        raise UsageError(f"There is no precision {precision!r}. Choose one of {', '.join(PRECISIONS)}.")
-    place = find_place()
-    chosen = choose_device(device, place.local_rank)
-    context = Context(connect(place, transport, chosen), chosen, seed, precision, exact)
-    settings = {"seed": seed, "threads": threads, "precision": precision, "exact": exact, "device": chosen.type}
-
-    with ExitStack() as cleanup:
-        cleanup.push(lambda _kind, error, _traceback: context.close(error))
-        cleanup.enter_context(thread_count(threads))
-        context.transport.require_same(
-            "abreast.start", settings, "Pass the same arguments on every worker. abreast varies the seed by itself."
-        )
-        leads = place.rank == 0
-        written = cleanup.enter_context(closing(Folder(folder))) if leads and folder is not None else None
-        shown = cleanup.enter_context(closing(Progress())) if leads and progress else None
-        if save_every is not None:
-            context.notices.once("save_every", "save_every has no effect: this version writes no checkpoints")
-        reseed(derive(seed, "start"), chosen)
-        # The plain seed, so that a model starts with the weights that it has in a plain script.
-        torch.manual_seed(seed)
-
-        began = time.monotonic()
-        run = Run(context, written, shown)
-        yield run
-        context.attached.look_for_drift("at the end of the run")
-        if written is not None:
-            extras = {"seconds": time.monotonic() - began, "torch": torch.__version__, "config": config}
-            written.write_summary(run._summary() | settings | extras)
 
 
 class Run:
     """Made by `start`. Every worker calls its methods in the same order; only `log` is free of that."""
 
-    def __init__(self, context: Context, folder: Folder | None, progress: Progress | None) -> None:
+    def __init__(self, context: Context, record: Record) -> None:
         self._context = context
-        self._folder = folder
-        self._progress = progress
-        self._metrics: dict[str, float | str] = {}
-        self._loops = 0
+        self._record = record
         self._batching: dict[str, int] = {}
 
     @property
@@ -114,14 +44,25 @@ class Run:
         """How many global batches are complete. One counts from the end of the first loop over it."""
         return self._context.step
 
+    @property
+    def metrics(self) -> dict[str, float | str]:
+        """The last logged value of each name, also from before a resume."""
+        return dict(self._context.totals.metrics)
+
+    @property
+    def catching_up(self) -> bool:
+        """True while a resumed script runs through the lines before its checkpoint, with loops that yield nothing."""
+        return self._record.resumption is not None
+
     def attach(self, **objects: Any) -> None:
         """Register modules, tensors, optimizers, schedulers or anything with a `state_dict`.
 
-        All workers take rank 0's values. The gradients of all attached parameters are averaged.
+        All workers take rank 0's values, or the checkpoint's. The gradients of all attached parameters are averaged.
         """
         context = self._context
         context.require_together("run.attach")
         context.attached.add(objects)
+        self._record.attach(objects)
         context.slots.note_trainable(context.attached.contents().parameters)
 
     def batches(
@@ -148,36 +89,13 @@ class Run:
             collate: Makes a micro-batch from a list of samples.
             loaders: Processes that load ahead for each worker. They do not change results.
         """
-        seed = derive(self._context.seed, "batches", self._loops)
+        if self._record.resumption is not None:
+            self._record.resumption.skip_nested()
+        seed = derive(self._context.seed, "batches", len(self._context.itinerary.legs))
         options = {"loaders": loaders, "shuffle": shuffle, "epochs": epochs, "steps": steps}
         feed = self._feed("run.batches", data, collate, size, micro, seed, **options)
-        self._loops += 1
         self._batching = {"size": feed.size, "micro": feed.micro}
-        return self._batches(feed)
-
-    def _batches(self, feed: Feed) -> Iterator[Batch]:
-        context, progress = self._context, self._progress
-        with ExitStack() as cleanup:
-            if progress is not None:
-                progress.begin(feed.total_steps)
-                cleanup.callback(progress.close)
-            for number, portion in enumerate(cleanup.enter_context(context.open_stream(feed))):
-                context.require_together("run.batches")
-                if context.step and context.at_checkup:
-                    context.attached.look_for_drift(f"before step {context.step}")
-                if progress is not None:
-                    progress.advance(portion.epoch, portion.global_samples, ends_epoch=portion.ends_epoch)
-                seed = derive(feed.seed, "step", number)
-                reseed(seed, context.device)
-                batch = Batch(context, portion, seed)
-                context.guard.left_early = False
-                yield batch
-                if context.guard.left_early or context.guard.inside_loop:
-                    raise UsageError(LEFT_EARLY)
-                context.step += not batch._passes
-        context.require_together("run.batches")
-        # Loading has drawn on this worker's generators, or on a loader's.
-        reseed(derive(feed.seed, "end"), context.device)
+        return Loop(self._context, self._record, feed).batches()
 
     def evaluate(
         self,
@@ -192,7 +110,15 @@ class Run:
 
         Attached modules are in eval mode, without gradients. Modes and random state are restored.
         """
-        return evaluation.evaluate(self._context, self._sweep("run.evaluate", data, collate, micro, loaders), score)
+        itinerary, resumption = self._context.itinerary, self._record.resumption
+        feed = self._sweep("run.evaluate", data, collate, micro, loaders)
+        # The script may keep a score from these, as for early stopping, which has to come out as it did.
+        between_loops = itinerary.legs and not itinerary.open
+        result = resumption.evaluation() if resumption and between_loops else None
+        result = evaluation.evaluate(self._context, feed, score) if result is None else result
+        if between_loops:
+            itinerary.evaluations.append(result)
+        return dict(result)
 
     def predict(
         self, data: Any, fn: Callable[[Any], Any], *, micro: int, collate: Collate | None = None, loaders: int = 0
@@ -226,11 +152,7 @@ class Run:
             name: value if isinstance(value, int | str) else metrics.as_number(name, value)
             for name, value in values.items()
         }
-        self._metrics.update(plain)
-        if self._folder is not None:
-            self._folder.append(self.step, plain)
-        if self._progress is not None:
-            self._progress.show(plain)
+        self._record.log(plain)
 
     def _sweep(self, call: str, data: Any, collate: Collate | None, micro: int, loaders: int) -> Feed:
         micro = require_integer("micro", micro, 1, "the number of samples in a micro-batch")
@@ -263,13 +185,3 @@ class Run:
         remedy = f"Give {call} the whole data set and the same arguments on every worker; abreast divides the work."
         self._context.transport.require_same(call, facts, remedy)
         return feed
-
-    def _summary(self) -> dict[str, Any]:
-        return {
-            "steps": self.step,
-            "workers": self.workers,
-            "transport": self._context.transport.name,
-            "weights_sha256": self._context.attached.weights_sha256(),
-            "metrics": self._metrics,
-            **self._batching,
-        }

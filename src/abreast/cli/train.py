@@ -16,15 +16,17 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         "train",
         help=f"train a recipe: {', '.join(_RECIPES)}",
         description="Train a recipe. `abreast train RECIPE --help` lists its options.",
-        usage="abreast train RECIPE [-n N] [OPTION ...]",
+        usage="abreast train RECIPE [-n N] [--config FILE] [OPTION ...]",
     )
     parser.add_argument("-n", "--workers", default="1", metavar="N", help="a number, or cpu, gpu or auto (default: 1)")
+    parser.add_argument("--config", metavar="FILE", help="options in TOML; flags override them")
     recipes = parser.add_subparsers(
         title="recipes", dest="recipe", metavar="RECIPE", required=True, prog="abreast train"
     )
     for name, summary in _RECIPES.items():
         # The recipe's own parser gets everything else, --help included.
         recipe = recipes.add_parser(name, help=summary, add_help=False, allow_abbrev=False)
+        recipe.add_argument("--config", default=argparse.SUPPRESS, metavar="FILE")
         recipe.add_argument("-n", "--workers", default=argparse.SUPPRESS, metavar="N")
     parser.set_defaults(command=_train)
 
@@ -32,6 +34,7 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
 def _train(arguments: argparse.Namespace, options: list[str]) -> None:
     import tyro
 
+    from abreast.cli import config_file
     from abreast.launch import job
     from abreast.launch.settings import Settings
     from abreast.launch.workforce import count_workers
@@ -39,6 +42,9 @@ def _train(arguments: argparse.Namespace, options: list[str]) -> None:
     workers = count_workers(arguments.workers)
     job.share_cores(workers)
     recipe = import_module(f"abreast.recipes.{arguments.recipe}")
-    description = f"Train {_RECIPES[arguments.recipe]}. Add -n N for N workers."
-    config = tyro.cli(recipe.Config, args=options, prog=f"abreast train {arguments.recipe}", description=description)
+    description = f"Train {_RECIPES[arguments.recipe]}. Add -n N for N workers, and --config FILE for options in TOML."
+    defaults = config_file.load(arguments.config, recipe.Config) if arguments.config else None
+    config = tyro.cli(
+        recipe.Config, args=options, default=defaults, prog=f"abreast train {arguments.recipe}", description=description
+    )
     job.launch(partial(recipe.train, config), Settings(workers))

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from abreast import interrupts
 from abreast.data.feed import Feed, Portion
 from abreast.errors import AbreastError
 from abreast.nested import host_bytes
@@ -70,7 +71,9 @@ def portions(feed: Feed) -> Generator[Portion, None, None]:
 
 def _load(feed: Feed, turn: int, sender: Connection, worker: int) -> None:
     """Each loader works ahead until its pipe is full."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # These come to the whole process group, and the worker needs its loaders until it has saved.
+    for number in filter(None, (*interrupts.STOPS, interrupts.SAVE)):
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with, args=(worker,), daemon=True).start()
     torch.set_num_threads(1)
     try:

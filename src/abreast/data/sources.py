@@ -23,6 +23,8 @@ Collate = Callable[[list[Any]], Any]
 class Cut(NamedTuple):
     """One global batch, before anything is collated."""
 
+    start: int
+    """Its first sample's position in the epoch."""
     items: Any
     """Indices of a map-style set, or the samples of a stream."""
     ends_epoch: bool
@@ -62,11 +64,11 @@ class Indexed:
         self._collate = collate or default_collate
         self._rows = _row_reader(data) if collate is None else None
 
-    def cut(self, size: int, micro: int, seed: int, shuffle: bool) -> Iterator[Cut]:
+    def cut(self, size: int, micro: int, seed: int, shuffle: bool, first: int = 0) -> Iterator[Cut]:
         length = self.length or 0
         order = Order(length, seed if shuffle else None)
-        for start in range(0, length, size):
-            yield Cut(order.between(start, min(start + size, length)), start + size >= length)
+        for start in range(first, length, size):
+            yield Cut(start, order.between(start, min(start + size, length)), start + size >= length)
 
     def load(self, indices: NDArray[np.int64], position: tuple[int, ...]) -> Any:
         if self._rows is not None:
@@ -87,8 +89,11 @@ class Stream:
         self._data = data
         self._collate = collate or default_collate
 
-    def cut(self, size: int, micro: int, seed: int, shuffle: bool) -> Iterator[Cut]:
-        """The stream's own order is kept. One sample is read ahead, to know where the epoch ends."""
+    def cut(self, size: int, micro: int, seed: int, shuffle: bool, first: int = 0) -> Iterator[Cut]:
+        """The stream's own order is kept. One sample is read ahead, to know where the epoch ends.
+
+        Samples before `first` are read as they were the first time, and dropped.
+        """
         reseed(seed)
         stream = iter(self._data)
         samples = list(islice(stream, 1))
@@ -105,7 +110,8 @@ class Stream:
                 samples.extend(islice(stream, min(micro, size - start)))
                 if len(samples) <= start + micro:
                     break
-            yield Cut(samples[:size], len(samples) <= size, digest(samples[0]))
+            if position >= first:
+                yield Cut(position, samples[:size], len(samples) <= size, digest(samples[0]))
             samples, position = samples[size:], position + size
 
     def load(self, samples: list[Any], position: tuple[int, ...]) -> Any:

@@ -35,6 +35,21 @@ class Options:
     backend: Literal["auto", "shm", "gloo", "nccl"] = "auto"
     """How workers communicate. All give the same bits."""
 
+    save_every: int | None = None
+    """Steps between checkpoints. There is also one at the end, and on Ctrl-C."""
+    save_minutes: float = 10
+    """The longest time between checkpoints."""
+    keep: int = 3
+    """How many of the latest checkpoints are kept, besides the best."""
+    resume: Literal["auto", "force", "never"] = "auto"
+    """force resumes the folder's run despite a change; never moves it aside and begins anew."""
+    name: str | None = None
+    """For lists and reports. By default, the folder's."""
+    comment: str = ""
+    """Any text, for lists and reports."""
+    layer_stats: int | None = None
+    """Steps between records of each layer's statistics."""
+
     def require_positive(self, *names: str) -> None:
         for name in names:
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
@@ -42,14 +57,28 @@ class Options:
 
     def __post_init__(self) -> None:
         self.require_positive("epochs", "steps", "batch_size", "micro", "lr", "log_interval")
+        self.require_positive("save_every", "save_minutes", "keep", "layer_stats")
         if not self.cuda and self.device not in ("auto", "cpu"):
             raise abreast.UsageError(f"--no-cuda contradicts --device {self.device}. Leave one of them out.")
 
     @contextmanager
-    def start(self) -> Iterator[abreast.Run]:
-        device = self.device if self.cuda else "cpu"
+    def start(self, *, maximize: str | None = None, minimize: str | None = None) -> Iterator[abreast.Run]:
         with abreast.start(
-            self.out, seed=self.seed, config=self, device=device, transport=self.backend, progress=True
+            self.out,
+            seed=self.seed,
+            config=self,
+            device=self.device if self.cuda else "cpu",
+            save_every=self.save_every,
+            save_minutes=self.save_minutes,
+            keep=self.keep,
+            maximize=maximize,
+            minimize=minimize,
+            resume=self.resume,
+            name=self.name,
+            comment=self.comment,
+            layer_stats=self.layer_stats,
+            transport=self.backend,
+            progress=True,
         ) as run:
             yield run
         if run.rank == 0:

@@ -1,65 +1,66 @@
-"""The files of a run: its history and its summary."""
+"""A run's folder: its lock, and the two documents that say what the run is and how it ended."""
 
-import argparse
-import dataclasses
+import contextlib
 import json
-import math
 import os
 from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from abreast.errors import UsageError, notify
+from abreast.errors import UsageError, cannot_write, notify
+from abreast.tracking import formats
+from abreast.tracking.lock import Lock
 
-FORMAT = 1
-_HISTORY, _SUMMARY = "history.jsonl", "summary.json"
+_OWN = (formats.SUMMARY, formats.HISTORY, formats.LAYERS, formats.TIMING)
 
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path).expanduser().absolute()
+        self.path = Path(path).expanduser().absolute()
         try:
-            self._path.mkdir(parents=True, exist_ok=True)
-            self._set_earlier_run_aside()
-            self._history = (self._path / _HISTORY).open("w", encoding="utf-8", buffering=1)
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = Lock(self.path)
         except OSError as error:
             reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise UsageError(f"The run cannot be written to {path}: {reason}. Choose another folder.") from None
 
-    def _set_earlier_run_aside(self) -> None:
-        files = [self._path / name for name in (_HISTORY, _SUMMARY)]
-        if earlier := [file for file in files if file.exists() and file.stat().st_size]:
-            aside = next(path for number in count(1) if not (path := self._path / f"earlier-{number}").exists())
+    def read_run(self) -> dict[str, Any] | None:
+        """None if there is none, or the file is damaged or someone else's."""
+        for name in (formats.SUMMARY, formats.RUN):
+            try:
+                document = json.loads((self.path / name).read_bytes())
+            except (FileNotFoundError, ValueError):
+                document = None
+            if isinstance(document, dict):
+                formats.require_known(document, self.path / name)
+        kinds = {"id": str, "state": str, "settings": dict, "attempts": list}
+        whole = isinstance(document, dict) and all(isinstance(document.get(key), kind) for key, kind in kinds.items())
+        return document if whole else None
+
+    def set_aside(self, *names: str) -> None:
+        """By default, all that a new run would write over. run.json goes last, so a kill leaves it in charge."""
+        own = (formats.CHECKPOINTS, formats.EVENTS) if (self.path / formats.RUN).exists() else ()
+        found = [self.path / name for name in names or (*own, *_OWN, formats.RUN) if (self.path / name).exists()]
+        if found:
+            aside = next(path for number in count(1) if not (path := self.path / f"earlier-{number}").exists())
             aside.mkdir()
-            for file in earlier:
-                file.rename(aside / file.name)
-            notify(f"the folder held an earlier run, whose files are now in {aside}")
+            for path in found:
+                path.rename(aside / path.name)
+            notify(f"the folder held {'a damaged ' + names[0] if names else 'an earlier run'}, which is now in {aside}")
 
-    def append(self, step: int, values: Mapping[str, float | str]) -> None:
-        self._history.write(json.dumps({"step": step, "values": _plain(values)}) + "\n")
-
-    def write_summary(self, summary: Mapping[str, Any]) -> None:
-        draft = self._path / f".{_SUMMARY}.draft"
-        draft.write_text(json.dumps(_plain({"format": FORMAT, **summary}), indent=2) + "\n", encoding="utf-8")
-        draft.replace(self._path / _SUMMARY)
+    def write(self, name: str, document: Mapping[str, Any]) -> None:
+        draft = self.path / f".{name}.draft"
+        try:
+            with open(draft, "w", encoding="utf-8") as file:
+                file.write(json.dumps(formats.plain({"format": formats.FORMAT, **document}), indent=2) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self.path / name)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            raise cannot_write(self.path / name, error) from error
 
     def close(self) -> None:
-        self._history.close()
-
-
-def _plain(value: Any) -> Any:
-    """As strict JSON has it, which has no number for NaN or infinity."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    if value is None or isinstance(value, int | float | str):
-        return value
-    if isinstance(value, argparse.Namespace):
-        value = vars(value)
-    elif dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+        self._lock.release()

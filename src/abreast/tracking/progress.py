@@ -3,9 +3,12 @@
 import sys
 import time
 from collections.abc import Mapping
+from datetime import timedelta
 
 from rich import progress as bars
 from rich.table import Column
+
+from abreast.tracking.stopwatch import Lap
 
 _REDRAW_SECONDS = 0.1
 _LINE_SECONDS = 1.0
@@ -16,49 +19,67 @@ class Progress:
         self._bar: bars.Progress | None = None
         self._position = ""
         self._latest: dict[str, float | str] = {}
-        self._rate = ""
+        self._slowest = ""
+        self._trained, self._now = 0, 0.0
         self._total: int | None = None
-        self._samples = self._steps = 0
+        self._samples = self._steps = self._done = 0
         self._began = self._shown = 0.0
         self._at_milestone = True
 
-    def begin(self, total: int | None) -> None:
+    def begin(self, total: int | None, done: int) -> None:
         self.close()
-        self._total, self._samples, self._steps, self._began, self._shown = total, 0, 0, time.monotonic(), 0.0
+        self._total, self._samples, self._steps, self._began, self._shown = total, 0, done, time.monotonic(), 0.0
+        self._done, self._trained = done, 0
         if sys.stdout.isatty():
             self._bar = bars.Progress(
                 bars.TextColumn("{task.description}", markup=False),
                 bars.BarColumn(bar_width=14),
                 bars.TimeRemainingColumn(compact=True),
-                bars.TextColumn("{task.fields[values]}", markup=False, table_column=Column(overflow="ellipsis")),
+                bars.TextColumn("{task.fields[values]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
                 auto_refresh=False,  # Its thread would take the GIL from training.
                 transient=True,
+                expand=True,
             )
-            self._bar.add_task("", total=total, values="")
+            self._bar.add_task("", total=total, completed=done, values="")
             self._bar.start()
 
     def advance(self, epoch: int, samples: int, *, ends_epoch: bool) -> None:
         """A batch is about to be trained on."""
         now = time.monotonic()
-        self._rate = f"{self._samples / (now - self._began):,.0f} samples/s" if self._samples else ""
+        self._now, self._trained = now, self._samples
         self._samples += samples
         self._steps += 1
         self._position = f"epoch {epoch + 1}  step {self._steps}" + (f"/{self._total}" if self._total else "")
         self._at_milestone = ends_epoch or self._steps == self._total
         if self._bar is not None and now - self._shown >= _REDRAW_SECONDS:
             self._shown = now
-            values = f"{self._rate}  {_describe(self._latest)}"
+            numbers = {name: value for name, value in self._latest.items() if not isinstance(value, str)}
+            values = "  ".join(filter(None, [self._rate(), self._slowest, _describe(numbers)]))
             task = self._bar.task_ids[0]
             self._bar.update(task, completed=self._steps - 1, description=self._position, values=values, refresh=True)
 
     def show(self, values: Mapping[str, float | str]) -> None:
-        """Values at the end of an epoch, and the first of each name, always get a line of their own."""
+        """Text, values at the end of an epoch, and the first of each name always get a line of their own."""
         now = time.monotonic()
         news = self._at_milestone or not self._latest.keys() >= values.keys()
+        news |= any(isinstance(value, str) for value in values.values())
         self._latest.update(values)
         if self._position and (news or (self._bar is None and now - self._shown >= _LINE_SECONDS)):
             self._shown = now
-            print("  ".join(filter(None, [self._position, _describe(values), self._rate])), flush=True)
+            parts = [self._position, _describe(values), self._rate(), self._time_left(), self._slowest]
+            print("  ".join(filter(None, parts)), flush=True)
+
+    def note_lap(self, lap: Lap) -> None:
+        self._slowest = f"slowest rank {lap.slowest_rank}" if len(lap.ranks) > 1 else ""
+
+    def _rate(self) -> str:
+        return f"{self._trained / (self._now - self._began):,.0f} samples/s" if self._trained else ""
+
+    def _time_left(self) -> str:
+        if not self._total or not self._trained or self._steps == self._total:
+            return ""
+        seconds = (self._now - self._began) / (self._steps - 1 - self._done) * (self._total - self._steps)
+        return f"{timedelta(seconds=round(seconds))} left"
 
     def close(self) -> None:
         self._position = ""

@@ -56,6 +56,10 @@ class Transport(ABC):
     def close(self, error: BaseException | None = None) -> None:
         """Leave, without waiting. Workers that still wait for this one get a WorkerError."""
 
+    def find_trouble(self) -> Exception | None:
+        """The error that the next exchange would end in, if it can be known already."""
+        return None
+
     def encode(self, value: Any) -> bytes:
         return json.dumps(value).encode()
 

@@ -87,6 +87,9 @@ class _SharedWhileItLasts(Transport):
     def gather(self, message: bytes) -> list[bytes]:
         return self._current.gather(message)
 
+    def find_trouble(self) -> Exception | None:
+        return self._current.find_trouble()
+
     def exchange(self, activity: str, value: Any = None) -> list[Any]:
         return self._current.exchange(activity, value)
 

@@ -31,6 +31,9 @@ class SharedMemory(Transport):
     def gather(self, message: bytes) -> list[bytes]:
         return self._group.gather(message)
 
+    def find_trouble(self) -> Exception | None:
+        return self._membership.presence.find_trouble()
+
     def encode(self, value: Any) -> bytes:
         """Many times faster than JSON, and these peers are the same user's processes."""
         return marshal.dumps(value)

@@ -77,7 +77,8 @@ def train(config: Config) -> None:
 
         for batch in run.batches(train_set, size=config.batch_size, micro=config.micro, steps=steps):
             for windows in batch:
-                batch.backward(model.losses(windows).mean())
+                losses = model.losses(windows)
+                batch.backward(losses.mean(), weight=len(losses))
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
@@ -88,7 +89,8 @@ def train(config: Config) -> None:
         result = run.evaluate(
             test_set, lambda windows: {"bits_per_byte": model.losses(windows) / math.log(2)}, micro=64
         )
-        run.log(**result)
+        sample = model.sample(_PROMPT, 160)
+        run.log(**result, sample=sample)
         if run.rank == 0:
             print(f"Held-out files: {result['bits_per_byte']:.3f} bits per byte. A sample:\n")
-            print(model.sample(_PROMPT, 160), end="\n\n")
+            print(sample, end="\n\n")

@@ -50,7 +50,7 @@ def normalise(images: torch.Tensor) -> torch.Tensor:
 
 
 def train(config: Config) -> None:
-    with config.start() as run:
+    with config.start(maximize="accuracy") as run:
         train_set, test_set = files.load(config.data or run.once(download.fetch))
         # Pooling on a CPU is much faster with channels last.
         model = network().to(run.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -79,14 +79,13 @@ def train(config: Config) -> None:
             if batch.ends_epoch:
                 epoch_seconds.append(time.perf_counter() - epoch_began)
             if batch.ends_epoch or run.step == config.steps:
-                result = run.evaluate(test_set, score, micro=config.test_batch_size)
-                run.log(**result)
+                run.log(**run.evaluate(test_set, score, micro=config.test_batch_size))
                 epoch_began = time.perf_counter()
 
         totals = run.gather(time.perf_counter() - began)
         if run.rank == 0:
             epoch = f"{fmean(epoch_seconds[1:]):.2f} s" if len(epoch_seconds) > 1 else "needs two whole epochs"
-            print(f"Test loss {result['test_loss']:.4f}, accuracy {result['accuracy']:.2%}")
+            print(f"Test loss {run.metrics['test_loss']:.4f}, accuracy {run.metrics['accuracy']:.2%}")
             print(f"Mean epoch time without the first: {epoch}")
             print(
                 f"Total time over ranks: min {min(totals):.2f} s, mean {fmean(totals):.2f} s, max {max(totals):.2f} s"

@@ -1,0 +1,57 @@
+"""What an attached object is like, for telling whether a script still makes the one that a checkpoint holds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from abreast.checkpoint.state import plain_name
+
+Facts = dict[str, str]
+
+
+def shapes(name: str, thing: Any) -> Facts:
+    """What must be equal for its state to fit."""
+    if isinstance(thing, torch.Tensor):
+        return {name: _form(thing)}
+    if isinstance(thing, nn.Module):
+        return {plain_name(key): _form(p) for key, p in thing.named_parameters(name, remove_duplicate=False)}
+    groups = enumerate(getattr(thing, "param_groups", []))
+    each = {f"{name}.param_groups[{n}][{at}]": _form(p) for n, group in groups for at, p in enumerate(group["params"])}
+    return {name: type(thing).__name__} | each
+
+
+def design(name: str, thing: Any) -> Facts:
+    """What makes it another model, besides."""
+    facts = shapes(name, thing)
+    if isinstance(thing, nn.Module):
+        facts |= {plain_name(key): _kind(module) for key, module in thing.named_modules(prefix=name)}
+        for prefix, module in thing.named_modules(prefix=name):
+            kept = {key: one for key, one in module._buffers.items() if key not in module._non_persistent_buffers_set}
+            facts |= {plain_name(f"{prefix}.{key}"): _form(one) for key, one in kept.items() if one is not None}
+    return facts
+
+
+def options(name: str, thing: Any) -> Facts:
+    """Numbers such as the learning rate, which a checkpoint's own values will replace."""
+    state = (
+        {} if isinstance(thing, nn.Module | torch.Tensor) else getattr(thing, "defaults", None) or thing.state_dict()
+    )
+    items = state.items() if isinstance(state, Mapping) else []
+    return {f"{name}.{key}": repr(value) for key, value in items if type(value) in (int, float)}
+
+
+def differences(saved: Mapping[str, Any], now: Mapping[str, Any], most: int = 3) -> str:
+    """Empty if there are none."""
+    names = [name for name in {**saved, **now} if saved.get(name) != now.get(name)]
+    told = [f"{name} was {saved.get(name, 'absent')} and is now {now.get(name, 'absent')}" for name in names[:most]]
+    return "; ".join(told) + (f"; and {len(names) - most} more" if len(names) > most else "")
+
+
+def _form(tensor: torch.Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+
+
+def _kind(module: nn.Module) -> str:
+    return type(module).__name__ + (f"({module.p})" if isinstance(module, nn.modules.dropout._DropoutNd) else "")

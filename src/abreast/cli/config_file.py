@@ -1,0 +1,94 @@
+"""A recipe's options from a TOML file, checked against their types."""
+
+import codecs
+import dataclasses
+import difflib
+import tomllib
+import types
+import typing
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+from abreast.errors import UsageError, printable
+
+_LARGEST_BYTES = 1 << 20
+_WORDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text in quotes",
+    Path: "a path in quotes",
+}
+
+
+def load(path: str, config_class: Any) -> Any:
+    """Keys are spelt as the flags are, or with underscores. Paths count from the working directory."""
+    hints = typing.get_type_hints(config_class)
+    kinds = {field.name: hints[field.name] for field in dataclasses.fields(config_class)}
+    values: dict[str, Any] = {}
+    try:
+        for key, value in _parse(path).items():
+            name = key.replace("-", "_")
+            if name not in kinds:
+                raise UsageError(_unknown(key, value, kinds))
+            if name in values:
+                raise UsageError(f"{name} is set twice, in two spellings. Remove one.")
+            values[name] = _checked(key, value, kinds[name])
+        return config_class(**values)
+    except UsageError as error:
+        raise UsageError(printable(f"{path}: {error}")) from None
+
+
+def _parse(path: str) -> dict[str, Any]:
+    try:
+        with open(Path(path).expanduser(), "rb") as file:
+            data = file.read(_LARGEST_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{error.strerror}. Give --config the path of a TOML file.") from None
+    if len(data) > _LARGEST_BYTES:
+        raise UsageError("it is larger than 1 MB, the limit for a config. Give --config the path of a TOML file.")
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
+    try:
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"it is not TOML: {error}. Write lines such as `lr = 0.01`, and paths in single quotes."
+        ) from None
+
+
+def _unknown(key: str, value: Any, names: Iterable[str]) -> str:
+    if isinstance(value, dict):
+        return f"there is no section [{key}]. Write all options at the top, without a heading."
+    if key in ("n", "workers"):
+        return f"{key} is no option of the recipe, as it does not change the result. Give -n on the command line."
+    return f"there is no option {key!r}. {_nearest(key.replace('-', '_'), names) or 'See --help for the options.'}"
+
+
+def _checked(key: str, value: Any, kind: Any) -> Any:
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):  # TOML has no None: the key is left out.
+        kind = next(member for member in typing.get_args(kind) if member is not types.NoneType)
+    if typing.get_origin(kind) is Literal:
+        if value in (choices := typing.get_args(kind)):
+            return value
+        raise UsageError(
+            f"{key} is {value!r}. Choose one of {', '.join(choices)}. {_nearest(str(value), choices)}".strip()
+        )
+    if kind is Path and isinstance(value, str):
+        return Path(value).expanduser()
+    if kind is int and isinstance(value, float) and value.is_integer():  # Such as 1e5.
+        return int(value)
+    if type(value) is kind or (kind is float and type(value) is int and abs(value) < 1 << 64):
+        return kind(value)
+    raise UsageError(f"{key} is {value!r}, but has to be {_WORDS[kind]}.")
+
+
+def _nearest(word: str, choices: Iterable[str]) -> str:
+    names = list(choices)
+    initials = "".join(part[:1] for part in word.split("_"))  # learning_rate is lr.
+    near = difflib.get_close_matches(word.lower(), names, 1, 0.5) if initials not in names else [initials]
+    return f"Did you mean {near[0]!r}?" if near else ""

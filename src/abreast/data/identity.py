@@ -1,0 +1,64 @@
+"""Tells one data set from another of the same length, without loading any sample.
+
+It looks at the tensors, arrays and lists in it that have an entry for each sample, or more.
+"""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset
+
+from abreast.nested import digest
+
+_LOOKS = 64
+_WIDTH = 4096
+_DEPTH = 4
+
+
+def fingerprint(data: Any) -> str:
+    return digest(list(_samples(data, len(data), _DEPTH)))[:12]
+
+
+def _samples(value: Any, length: int, depth: int) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor | np.ndarray | list | tuple | range) and _length(value) >= length:
+        last = len(value) - 1
+        yield [_plain(value[at], 2) for at in sorted({last * look // _LOOKS for look in range(_LOOKS + 1)})]
+    elif not depth:
+        return
+    elif isinstance(value, Subset):
+        yield from _samples(value.indices, length, 0)
+        yield from _samples(value.dataset, _length(value.dataset), depth - 1)
+    elif isinstance(value, ConcatDataset):
+        for part in value.datasets:
+            yield from _samples(part, _length(part), depth - 1)
+    elif isinstance(value, list | tuple):
+        for part in value[:_LOOKS]:
+            yield from _samples(part, length, depth - 1) if isinstance(part, torch.Tensor | np.ndarray) else ()
+    elif isinstance(value, dict) or hasattr(value, "__getitem__"):
+        for part in list((value if isinstance(value, dict) else getattr(value, "__dict__", {})).values())[:_LOOKS]:
+            yield from _samples(part, length, depth - 1)
+
+
+def _length(value: Any) -> int:
+    try:
+        return len(value)
+    except TypeError:
+        return 0
+
+
+def _plain(item: Any, depth: int) -> Any:
+    """A bounded part of one entry. Of a path only the name counts, since data sets move."""
+    if isinstance(item, torch.Tensor):
+        dense = item.layout == torch.strided and not item.is_quantized
+        return item.detach().flatten()[:: item.numel() // _WIDTH + 1] if dense else None
+    if isinstance(item, np.ndarray):
+        return item.flat[:: item.size // _WIDTH + 1]
+    if isinstance(item, os.PathLike) or (isinstance(item, str) and os.sep in item and "\n" not in item):
+        return os.path.basename(item)
+    if isinstance(item, list | tuple | dict):
+        parts = list(item.values() if isinstance(item, dict) else item[:_LOOKS])[:_LOOKS]
+        return [_plain(part, depth - 1) for part in parts] if depth else None
+    return item[:_WIDTH] if isinstance(item, str | bytes) else item

@@ -1,0 +1,52 @@
+"""How far a run has come in each of its calls of `run.batches`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+
+class Position(NamedTuple):
+    batches: int = 0
+    """Completed ones, in this call. Prefetched ones do not count."""
+    epoch: int = 0
+    sample: int = 0
+    """Within the epoch."""
+
+
+@dataclass
+class Leg:
+    """One call."""
+
+    facts: dict[str, Any]
+    """What a resumed run has to have the same."""
+    extent: dict[str, int | None]
+    nested: bool = False
+    """It was made within another call's batch, which a resumed run does not go through again."""
+    position: Position = field(default_factory=Position)
+    state: Literal["open", "ended", "left"] = "open"
+    parting_seed: int | None = None
+    """Of a loop that was left with `break`: what the generators were last seeded with."""
+    in_batch: bool = False
+
+    def record(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "in_batch"}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Leg":
+        leg = cls(**record)
+        leg.position = Position(*record["position"])
+        return leg
+
+
+class Itinerary:
+    def __init__(self) -> None:
+        self.legs: list[Leg] = []
+        self.evaluations: list[dict[str, float]] = []
+        """The results of those between calls, which a resumed run gives again."""
+        self.open: list[Leg] = []
+
+    def close(self, leg: Leg) -> None:
+        self.open = [other for other in self.open if other is not leg]
+
+    @property
+    def in_batch(self) -> bool:
+        return any(leg.in_batch for leg in self.open)

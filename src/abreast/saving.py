@@ -1,0 +1,195 @@
+"""Decides when rank 0 takes a checkpoint, and has it written beside the training."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from abreast.checkpoint import outline, state
+from abreast.checkpoint.shelf import FINAL, Checkpoint, Shelf, name_of
+from abreast.checkpoint.snapshot import Camera, File
+from abreast.checkpoint.values import Encoder
+from abreast.context import Context
+from abreast.errors import UsageError, require_integer
+from abreast.tracking.journal import Journal
+
+
+@dataclass(frozen=True)
+class Policy:
+    every: int | None
+    minutes: float | None
+    keep: int
+    maximize: str | None
+    minimize: str | None
+
+    def __post_init__(self) -> None:
+        if self.every is not None:
+            require_integer("save_every", self.every, 1, "the number of steps between checkpoints")
+        require_integer("keep", self.keep, 1, "the number of checkpoints to keep")
+        if self.minutes is not None and not (isinstance(self.minutes, int | float) and self.minutes > 0):
+            raise UsageError(f"save_minutes is {self.minutes!r}. Pass a number above 0, or None.")
+        if (self.maximize and self.minimize) or not isinstance(self.metric or "", str):
+            raise UsageError("One logged metric chooses the best checkpoint. Pass its name as maximize or as minimize.")
+
+    @property
+    def metric(self) -> str | None:
+        return self.maximize or self.minimize
+
+
+@dataclass
+class _Snapshot:
+    contents: dict[str, Any]
+    files: dict[str, File]
+    is_written: bool
+    after_break: bool = False
+    """An exception leaves a loop in the same way, perhaps in the middle of an update."""
+
+
+class Saver:
+    """It needs no other worker: all have the same state, so rank 0's is everyone's."""
+
+    def __init__(self, context: Context, journal: Journal, shelf: Shelf, policy: Policy) -> None:
+        self.last: Checkpoint | None = None
+        self.best: dict[str, Any] | None = None
+        self.best_path: Path | None = None
+        self._context = context
+        self._journal = journal
+        self._shelf = shelf
+        self._policy = policy
+        self._camera = Camera()
+        self._snapshot: _Snapshot | None = None
+        self._writer = ThreadPoolExecutor(1, "abreast checkpoints")
+        self._writing: Future[None] | None = None
+        self._saved_step, self._saved_time = 0, time.monotonic()
+        self._has_new_best = False
+        self._best_written: dict[str, Any] | None = None
+
+    def continue_from(self, checkpoint: Checkpoint) -> None:
+        self.last, self._saved_step = checkpoint, checkpoint.contents["step"]
+        best = checkpoint.contents["best"]
+        self.best = self._best_written = best if best and best["metric"] == self._policy.metric else None
+
+    def note_logged(self, values: Mapping[str, float | str]) -> None:
+        metric, sign = self._policy.metric, 1 if self._policy.maximize else -1
+        value = values.get(metric) if metric else None
+        if value is None or isinstance(value, str) or not math.isfinite(value) or not self._context.step:
+            return
+        if self.best is None or sign * value > sign * self.best["value"]:
+            self.best, self._has_new_best = {"metric": metric, "value": value, "step": self._context.step}, True
+            if not self._context.itinerary.open and self._is_current():
+                self._write()
+
+    def at_boundary(self, *, asked: bool, ends_loop: bool, next_batch: Callable[[], Any] = lambda: None) -> None:
+        """A loop's end is always taken, and written if the run ends next. The script's own code follows it."""
+        if self._writing is not None and self._writing.done():
+            self.wait()
+        step, policy = self._context.step, self._policy
+        due = asked or self._has_new_best
+        due |= policy.every is not None and step // policy.every > self._saved_step // policy.every
+        due |= policy.minutes is not None and time.monotonic() - self._saved_time >= policy.minutes * 60
+        if (due or ends_loop) and self._take(next_batch()) and due and (step > self._saved_step or self._has_new_best):
+            self._write()
+
+    def take_after_break(self) -> None:
+        """Python ignores what a closing generator raises, so the writer's error is left for later."""
+        if (self._writing is None or self._writing.exception() is None) and self._take(None):
+            assert self._snapshot is not None
+            self._snapshot.after_break = True
+
+    def wait(self) -> None:
+        """For the checkpoint that is being written. Raises its error."""
+        if self._writing is not None:
+            error, self._writing = self._writing.exception(), None
+            if error is not None:
+                raise error
+
+    def _take(self, next_batch: Any) -> bool:
+        context = self._context
+        objects = context.attached.objects
+        if not objects or not context.step or not self._journal.has_begun:
+            return False
+        self.wait()
+        self._snapshot = None
+        everything = {**objects, state.REST: _Plain(state.rest_of(objects, context.attached.contents()))}
+        captured = {name: state.capture(name, thing) for name, thing in everything.items()}
+        plain = Encoder("the run").encode
+        contents = {
+            "run": self._journal.document["id"],
+            "step": context.step,
+            "settings": self._journal.document["settings"],
+            "logs": self._journal.marks(),
+            "loops": [leg.record() for leg in context.itinerary.legs],
+            "next_batch": next_batch,
+            "evaluations": plain(context.itinerary.evaluations),
+            "totals": plain(vars(context.totals)),
+            "attached": {name: list(outlines) for name, outlines in context.outlines.items()},
+            "shapes": {name: outline.shapes(name, thing) for name, thing in objects.items()},
+            "state": {name: node for name, (node, _) in captured.items()},
+        }
+        files = self._camera.take({state.file_of(name): tensors for name, (_, tensors) in captured.items()})
+        self._snapshot = _Snapshot(contents, files, is_written=context.step == self._saved_step)
+        return True
+
+    def _is_current(self) -> bool:
+        return self._snapshot is not None and self._snapshot.contents["step"] == self._context.step
+
+    def _write(self) -> None:
+        assert self._snapshot is not None
+        self.wait()
+        step = self._snapshot.contents["step"]
+        is_best = self._has_new_best and self.best is not None and self.best["step"] <= step
+        if is_best:
+            self._best_written, self._has_new_best = self.best, False
+        contents = self._snapshot.contents | {"best": self._best_written, "is_best": is_best}
+        self._snapshot.is_written = True
+        self._saved_step, self._saved_time = step, time.monotonic()
+        self._writing = self._writer.submit(self._store, contents, self._snapshot.files)
+
+    def _store(self, contents: dict[str, Any], files: dict[str, File]) -> None:
+        self._journal.sync()
+        self.last = self._shelf.write(name_of(contents["step"]), contents, files)
+        self.best_path = self._shelf.prune(contents["run"], self._policy.keep)
+
+    def finish(self) -> Path | None:
+        """Returns the checkpoint that has the final weights."""
+        if not self._is_current() and self._saved_step != self._context.step:  # A loop is still open.
+            self._take(None)
+        if self._snapshot is not None and (self._has_new_best or not self._snapshot.is_written):
+            self._write()
+        self.wait()
+        if self.last is None:
+            return None
+        self.best_path = self._shelf.prune(self.last.contents["run"], self._policy.keep)
+        # Code after the last loop may have changed them, say by loading an average.
+        objects = self._context.attached.objects.items()
+        captured = {n: state.capture(n, one) for n, one in objects if isinstance(one, torch.nn.Module | torch.Tensor)}
+        self._snapshot = None
+        files = self._camera.take({state.file_of(name): tensors for name, (_, tensors) in captured.items()})
+        if all(self.last.files.get(name, {}).get("crc32") == file.checksum() for name, file in files.items()):
+            return self.last.path
+        nodes = {name: node for name, (node, _) in captured.items()}
+        return self._shelf.write(
+            FINAL, {"run": self.last.contents["run"], "step": self._context.step, "state": nodes}, files
+        ).path
+
+    def rescue(self) -> None:
+        """After a failure: write the last loop's end, if that has not been done."""
+        if self._snapshot is not None and not self._snapshot.is_written and not self._snapshot.after_break:
+            self._write()
+        self.wait()
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+
+@dataclass
+class _Plain:
+    state: dict[str, Any]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.state

@@ -1,0 +1,119 @@
+"""`start`: joins the workers, and opens and closes a run."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from abreast.context import Context
+from abreast.device import PRECISIONS, choose_device, reseed, thread_count
+from abreast.errors import UsageError, require_integer
+from abreast.record import RESUME_CHOICES, Record, Wishes
+from abreast.run import Run
+from abreast.saving import Policy
+from abreast.seeds import derive
+from abreast.tracking.tracker import Tracker
+from abreast.transport import connect, find_place
+
+
+@contextmanager
+def start(
+    folder: str | os.PathLike[str] | None = None,
+    *,
+    seed: int = 0,
+    config: object = None,
+    device: str | torch.device = "auto",
+    threads: int = 1,
+    precision: str = "float32",
+    exact: bool = True,
+    save_every: int | None = None,
+    save_minutes: float | None = 10,
+    keep: int = 3,
+    maximize: str | None = None,
+    minimize: str | None = None,
+    resume: str = "auto",
+    name: str | None = None,
+    comment: str = "",
+    layer_stats: int | None = None,
+    trackers: Sequence[Tracker] = (),
+    transport: str = "auto",
+    progress: bool = False,
+) -> Iterator[Run]:
+    """Join the other workers, if there are any, and seed all of them alike.
+
+    Args:
+        folder: Where checkpoints and records go. A run that is in it is resumed. With None, nothing is written.
+        seed: All random state in the run derives from it.
+        config: Settings to record: a dict, a dataclass or an argparse namespace.
+        device: "auto" takes a CUDA GPU for each worker if there are any, and else the CPU.
+        threads: torch's threads in each worker. Their number changes the bits of some operations.
+        precision: "bfloat16" runs micro-batches and evaluation under autocast.
+        exact: False gives up the fixed order of additions, and needs only one gradient buffer.
+        save_every: Steps between checkpoints. There is also one at the end, and on SIGTERM, SIGUSR1 or Ctrl-C.
+        save_minutes: The longest time between checkpoints.
+        keep: How many of the latest checkpoints are kept.
+        maximize: A logged metric. The checkpoint of its highest value is kept too.
+        minimize: The same, for the lowest.
+        resume: "force" resumes although the seed, batch size, model or data have changed. "never" moves the
+            folder's run aside and begins anew.
+        name: For lists and reports. By default, the folder's.
+        comment: Any text, for lists and reports.
+        layer_stats: Steps between records of each layer's parameter, gradient and activation statistics.
+        trackers: Other trackers that are to get what is logged.
+        transport: "auto", "shm", "gloo" or "nccl".
+        progress: Show progress and logged values on standard output.
+    """
+    seed = require_integer("seed", seed, 0, "what all random state derives from")
+    threads = require_integer("threads", threads, 1, "the number of threads in each worker")
+    if seed >> 64:
+        raise UsageError(f"seed is {seed}, but torch's seeds have 64 bits. Pass a number below 2**64.")
+    if precision not in PRECISIONS:
+        raise UsageError(f"There is no precision {precision!r}. Choose one of {', '.join(PRECISIONS)}.")
+    if layer_stats is not None:
+        layer_stats = require_integer("layer_stats", layer_stats, 1, "the number of steps between statistics")
+    policy = Policy(save_every, save_minutes, keep, maximize, minimize)
+    wishes = Wishes(
+        folder, name and str(name), str(comment), config, _resume_choice(resume), policy, trackers, progress
+    )
+    place = find_place()
+    chosen = choose_device(device, place.local_rank)
+    context = Context(connect(place, transport, chosen), chosen, seed, precision, exact, layer_stats)
+    settings = {"seed": seed, "threads": threads, "precision": precision, "exact": exact, "device": chosen.type}
+    processor = torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+    record = Record(context, settings | {"torch": str(torch.__version__), "processor": processor})
+
+    with ExitStack() as cleanup:
+        cleanup.callback(context.interrupts.close)
+        # The others hear of a failure only once the folder is in order, since their exit ends the job.
+        cleanup.push(lambda _kind, error, _traceback: context.close(error))
+        cleanup.push(lambda _kind, error, _traceback: record.close(error))
+        cleanup.enter_context(thread_count(threads))
+        context.transport.require_same(
+            "abreast.start",
+            settings | {"layer_stats": layer_stats},
+            "Pass the same arguments on every worker. abreast varies the seed by itself.",
+        )
+        record.open(wishes)
+        reseed(derive(seed, "start"), chosen)
+        # The plain seed, so that a model starts with the weights that it has in a plain script.
+        torch.manual_seed(seed)
+
+        run = Run(context, record)
+        try:
+            yield run
+        except Exception as error:
+            record.explain(error)
+            raise
+        context.attached.look_for_drift("at the end of the run")
+        record.finish(run._batching)
+    context.interrupts.obey()
+
+
+def _resume_choice(resume: str) -> str:
+    if resume == "auto":
+        resume = os.environ.get("ABREAST_RESUME") or resume
+    if resume not in RESUME_CHOICES:
+        raise UsageError(f"resume is {resume!r}. Choose one of {', '.join(RESUME_CHOICES)}.")
+    # A restart is to go on with what the first attempt has begun.
+    return "auto" if resume == "never" and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" else resume
