@@ -63,6 +63,13 @@ def test_a_crash_is_told_once_with_what_the_others_were_doing(fault, status, wor
     assert report.count("Traceback") == ("Traceback" in words)
 
 
+def test_a_bystander_that_is_slow_to_report_is_still_placed():
+    slow = "import abreast.launch.link as link; link.diagnose = eval(\"lambda *_: __import__('time').sleep(600)\")"
+    text = PROGRAM.format(fault="time.sleep(1.5); os._exit(3)", usual=ALL_REDUCE, end="")
+    report = launch("-n", 2, "--keep-gloo", script(slow + text), status=3).err
+    assert_says(report, "rank 0: waiting", "at {usual}")
+
+
 def test_a_killed_rank_is_placed_by_its_last_collective():
     report = report_of("dist.isend(tensor, 0); os.kill(os.getpid(), 9)", status=137)
     assert_says(report, "rank 1 was killed by SIGKILL. It", "at {fault}")

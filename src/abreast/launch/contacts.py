@@ -59,8 +59,8 @@ class Contact:
             self.sighting, self.seen = Sighting(hello["rank"]), now
         elif "failure" in message:
             self.failure, self.failed = self.failure or Failure(**message["failure"]), now
-        else:
-            self.sighting = Sighting(**message["sighting"])
+        elif (sighting := Sighting(**message["sighting"])).tells_anything:
+            self.sighting = sighting
             if not self.sighting.still:
                 self.waiting_since = None
             elif self.waiting_since is None:

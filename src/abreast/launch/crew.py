@@ -143,7 +143,7 @@ class Crew:
         stopped = [contact for contact in live if contact.is_stopped()]
 
         def silent() -> list[Contact]:
-            return [contact for contact in live if contact.connected and contact.seen <= asked]
+            return [contact for contact in live if contact.connected and not contact.failure and contact.seen <= asked]
 
         for one in live:
             one.ask()
@@ -164,7 +164,7 @@ class Crew:
         forced = silent() if final else []
         for one in forced:
             one.force_dump()
-        self.pump_until(lambda: all(contact.dump() for contact in forced), _ANSWER_SECONDS)
+        self.pump_until(lambda: all(one.failure or not one.connected or one.dump() for one in forced), _ANSWER_SECONDS)
         for rank, contact in contacts.items():
             if contact is not None and (dumped := contact.dump()):
                 states[rank].sighting, states[rank].current = dumped, True

@@ -46,6 +46,11 @@ class Sighting:
     last_call: tuple[str, str] = ("", "")
     longest_timeout: float = 0.0
 
+    @property
+    def tells_anything(self) -> bool:
+        """Not before the script starts, or between its failing and the report of that."""
+        return bool(self.places) or self.waiting or self.in_debugger or self.exiting
+
 
 class Observer:
     """Looks at the main thread from another. It goes by the stack, so it also sees waits in torch's own groups."""
