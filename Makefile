@@ -3,13 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/abreast/transport/kernel/*)
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark endurance
 
 demo: $(VENV)/.installed
-	$(BIN)/abreast train code -n 2
+	$(BIN)/abreast train code -n 2 --resume never
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
@@ -23,7 +23,12 @@ benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/mpiexec -n 2 $(BIN)/python benchmarks/all_reduce.py
 	$(BIN)/python benchmarks/launchers.py $(if $(MNIST),--data "$(MNIST)")
-	$(BIN)/abreast run -n 5 --hang-timeout 60 benchmarks/stress.py
+	$(BIN)/python benchmarks/records.py
+	$(BIN)/python benchmarks/report.py
+
+endurance: $(VENV)/.installed
+	$(BIN)/abreast run -n 3 --hang-timeout 60 benchmarks/stress.py
+	$(BIN)/python benchmarks/kills.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,6 @@
 """Mixed collectives with random delays, on more workers than cores. It fails on a wrong value or a hang.
 
-    abreast run -n 5 --hang-timeout 60 benchmarks/stress.py --collectives 1000000
+    abreast run -n 3 --hang-timeout 60 benchmarks/stress.py --collectives 1000000
 
 Every rank can work out what every other sends, so each result is checked in full, without Gloo.
 """

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from commands import ABREAST, run, summary
+from commands import summary
+from jobs import launch
 from workers import results
 
 import abreast
@@ -67,7 +68,7 @@ def test_mnist_learns_and_reports(tmp_path):
     expected = summaries(mnist, tmp_path, data=data, batch_size=32, micro=8, lr=0.05, epochs=4)
     assert expected["metrics"]["accuracy"] > 0.9
     options = "--batch-size 32 --micro 8 --lr 0.05 --epochs 4 --no-cuda --backend gloo"
-    shown = run(*ABREAST, "train", "mnist", "-n", 2, "--data", data, *options.split()).stdout
+    shown = launch("mnist", "-n", 2, "--data", data, *options.split(), command="train").out
     found = summary("runs/mnist")
     assert (found["transport"], found["steps"], found["weights_sha256"]) == ("gloo", 76, expected["weights_sha256"])
     for part in ("epoch 4  step 76/76", "Test loss", "accuracy", "Mean epoch time without the first", "min", "max"):
@@ -158,7 +159,7 @@ def test_a_wrong_download_is_not_kept(mirror):
 
 
 def test_offline_it_says_what_to_fetch_and_where_to_put_it(tmp_path):
-    said = run(*ABREAST, "train", "mnist", "-n", 2, status=1).stderr
+    said = launch("mnist", "-n", 2, command="train", status=1).err
     assert [said.count(f"{name}.gz\n") for name in files.NAMES] == [1] * 4
     assert f"put them in {tmp_path}/cache/abreast/mnist" in said
     assert "Traceback" not in said

@@ -211,7 +211,8 @@ def _disown_all() -> None:
             group._channel.disown()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)
 
 
 def _routed(name: str, plan: Callable[..., Any]) -> Callable[..., Work]:
