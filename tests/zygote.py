@@ -44,6 +44,6 @@ def become(request, answers, *streams):
 
 if __name__ == "__main__":
     import_module("abreast.launch.job")
-    import_module("abreast.launch.forking").preload("abreast.run")
+    import_module("abreast.launch.forking").preload("abreast.starting")
     serve(socket.socket(fileno=int(sys.argv[1])))
     import_module("abreast.cli").main()
