@@ -1,0 +1,102 @@
+"""Seconds and size of a report of a million steps, and seconds of `abreast runs` on the same folder.
+
+    python benchmarks/report.py [--steps N] [--rounds R] [--keep FOLDER]
+
+The run is generated: three metrics at every step, an evaluation and a text sample every 1,000 steps, 300 layers
+every 1,000 steps, 8 ranks and 3 attempts. Times are those of the whole command, Python's start included.
+"""
+
+import argparse
+import json
+import math
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from figures import spread, turns
+
+LAYERS, RANKS, ATTEMPTS, BATCH, EVERY = 300, 8, 3, 256, 1000
+BEGAN, STEPS_A_SECOND = 1.79e9, 20
+
+
+def history(steps):
+    smoothed = 5.0
+    for step in range(1, steps + 1):
+        loss = 1.2 + 4 / (1 + step / 2000) ** 0.5 + random.gauss(0, 0.05) + 3 * (random.random() < 5e-6)
+        smoothed += (loss - smoothed) / 50
+        rate = 3e-4 * min(step / 2000, 0.5 + 0.5 * math.cos(math.pi * step / steps))
+        row = {"step": step, "samples": step * BATCH, "tokens": step * BATCH * 128, "smoothed_loss": smoothed}
+        yield row | {"values": {"loss": loss, "gradient_norm": random.lognormvariate(0, 0.2), "learning_rate": rate}}
+        if step % EVERY == 0:
+            yield row | {"values": {"bits_per_byte": smoothed / math.log(2), "sample": f"print({step})\n" * 20}}
+
+
+def layers(steps):
+    for step in range(EVERY, steps + 1, EVERY):
+        row = {"step": step}
+        for kind in ("parameter", "gradient", "activation"):
+            sizes = [random.lognormvariate(-layer / 60 - 2 * step / steps, 0.2) for layer in range(LAYERS)]
+            row[kind] = {
+                f"model.blocks.{layer}.linear": [size / 50, size, 4 * size] for layer, size in enumerate(sizes)
+            }
+        yield row
+
+
+def timing(steps):
+    for step in range(100, steps + 1, 100):
+        seconds = random.gauss(100 / STEPS_A_SECOND, 0.1)
+        shares = [random.gauss(0.85 if rank == 5 else 0.7, 0.01) for rank in range(RANKS)]
+        yield {
+            "attempt": (step - 1) * ATTEMPTS // steps,
+            "time": BEGAN + step / STEPS_A_SECOND,
+            "step": step,
+            "total_steps": steps,
+            "samples": 100 * BATCH,
+            "seconds": seconds,
+            "ranks": [[seconds * part for part in (0.03, share, 0.06, 0.91 - share)] for share in shares],
+        }
+
+
+def generate(folder, steps):
+    random.seed(0)
+    folder.mkdir(parents=True)
+    starts = [steps * index // ATTEMPTS for index in range(ATTEMPTS)]
+    attempts = [
+        {"began": BEGAN + step / STEPS_A_SECOND, "state": "running", "from_step": step, "workers": RANKS}
+        for step in starts
+    ]
+    run = {"format": 1, "id": "0", "name": "long", "state": "running", "config": {"size": BATCH}, "attempts": attempts}
+    (folder / "run.json").write_text(json.dumps(run))
+    for rows in (history, layers, timing):
+        with open(folder / f"{rows.__name__}.jsonl", "w") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows(steps))
+
+
+def seconds_of(arguments):
+    began = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "abreast", *arguments], check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - began
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--steps", type=int, default=1_000_000)
+    parser.add_argument("--rounds", type=int, default=3, choices=range(2, 100), metavar="R")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="a new folder for the run and its report")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.keep or Path(scratch, "long")
+        generate(folder, options.steps)
+        print(f"{options.steps:,} steps in {sum(path.stat().st_size for path in folder.iterdir()) / 1e6:.0f} MB")
+        page = folder / "report.html"
+        commands = {"report": ["report", folder, "-o", page], "runs": ["runs", folder]}
+        for name, seconds in turns(commands, options.rounds, seconds_of).items():
+            print(f"abreast {name:6} {spread(seconds)} seconds, median and quartiles")
+        print(f"The page has {page.stat().st_size / 1e6:.2f} MB.")
+
+
+if __name__ == "__main__":
+    main()

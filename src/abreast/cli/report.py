@@ -1,0 +1,41 @@
+"""`abreast report`."""
+
+import argparse
+from pathlib import Path
+
+from abreast.errors import UsageError, notify, printable
+
+_DEFAULT = Path("report.html")
+
+
+def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "report",
+        help="write one HTML page about runs, finished or not",
+        description="Write one self-contained HTML page that shows runs and compares them.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder, or a folder of runs")
+    parser.add_argument("-o", "--out", type=Path, metavar="FILE", help=f"(default: {_DEFAULT})")
+    parser.set_defaults(command=_report)
+
+
+def _report(arguments: argparse.Namespace, rest: list[str]) -> None:
+    from abreast.report.page import shell
+    from abreast.report.runs_page import runs_page
+
+    if unknown := [word for word in rest if word.startswith("-")]:
+        raise UsageError(f"{printable(unknown[0])} is not an option of `abreast report`. See `abreast report --help`.")
+    if arguments.out is None:
+        shell.require_replaceable(_DEFAULT)
+    out = arguments.out or _DEFAULT
+    # argparse leaves over the runs that follow an option.
+    paths = [*arguments.runs, *map(Path, rest)]
+    try:
+        page, problems = runs_page(paths)
+        shell.save(page, out)
+    except UsageError as error:
+        raise UsageError(printable(str(error))) from None  # It names a path.
+    for problem in problems:
+        notify(printable(problem))
+    print(printable(str(out)))

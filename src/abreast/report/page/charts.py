@@ -1,0 +1,76 @@
+"""Line charts, as the data that `charts.js` draws."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from abreast.report.thinning import Curve
+
+_DIGITS = 5
+_MOST_GAPS = 50
+
+
+@dataclass(frozen=True)
+class Key:
+    """One of the things that a page compares. Its place in the page's list sets its colour and dashes everywhere."""
+
+    label: str
+    marks: list[tuple[float, str]] = field(default_factory=list)
+    """Places on the x axis that every chart flags, each with what happened there."""
+
+
+@dataclass(frozen=True)
+class Line:
+    key: int
+    curve: Curve
+    gaps: Curve = field(default_factory=Curve.of)
+    """Where values were not finite."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: list[Line]
+    unit: str = ""
+    x_label: str = "step"
+    from_zero: bool = False
+
+    def drawn(self, points: int) -> dict[str, Any]:
+        """For the `chart` macro, with at most `points` points in a line."""
+        lines = [_drawn(line, points) for line in self.lines]
+        data = {"xLabel": self.x_label, "fromZero": self.from_zero, "lines": lines}
+        return {"title": self.title, "unit": self.unit, "data": data}
+
+
+def rounded(value: float, digits: int) -> float:
+    """So that JSON writes it briefly."""
+    brief = float(f"{value:.{digits}g}")
+    if not math.isfinite(brief):
+        return value
+    return int(brief) if brief.is_integer() and abs(brief) < 1e15 else brief
+
+
+def _drawn(line: Line, points: int) -> dict[str, Any]:
+    curve, gaps = line.curve.thinned(points), line.gaps.thinned(min(points, _MOST_GAPS))
+    digits = _digits(curve)
+    drawn = {"key": line.key, "x": _listed(curve.x, 16), "y": _listed(curve.mean, digits), "gaps": _listed(gaps.x, 16)}
+    if (curve.low < curve.high).any():
+        drawn |= {"low": _listed(curve.low, digits), "high": _listed(curve.high, digits)}
+    return drawn
+
+
+def _digits(curve: Curve) -> int:
+    """More for a curve that moves little beside its size, which would else be drawn as stairs."""
+    if not len(curve):
+        return _DIGITS
+    low, high = float(curve.low.min()), float(curve.high.max())
+    if not 0 < high - low < math.inf:
+        return _DIGITS
+    return _DIGITS + max(int(math.log10(max(abs(low), abs(high)) / (high - low))), 0)
+
+
+def _listed(values: NDArray[np.float64], digits: int) -> list[float]:
+    return [rounded(value, digits) for value in values.tolist()]

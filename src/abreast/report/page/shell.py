@@ -1,0 +1,90 @@
+"""Renders a template as one page that needs nothing else, and saves it."""
+
+import base64
+import dataclasses
+import functools
+import hashlib
+import os
+import time
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from abreast.errors import UsageError
+from abreast.report import wording
+from abreast.report.page.charts import Key
+
+# As shell.html has it.
+_SIGNATURE = b'<meta name="generator" content="abreast '
+
+
+def render(template: str, *, title: str, keys: Sequence[Key], assets: Sequence[str] = (), **context: Any) -> bytes:
+    """`template` extends shell.html. `assets` names its own style sheets and scripts."""
+    names = ["page.css", "charts.css", "page.js", "scales.js", "charts.js", *assets]
+    style, script = ("\n".join(_source(name) for name in names if name.endswith(end)) for end in (".css", ".js"))
+    page = (_environment().get_template(template)).render(
+        title=title,
+        keys=[dataclasses.asdict(key) for key in keys],
+        style=Markup(style),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        version=version("abreast"),
+        now=time.time(),
+        **context,
+    )
+    return page.encode(errors="backslashreplace")
+
+
+def require_replaceable(path: Path) -> None:
+    """For a path that the user did not choose."""
+    if not os.path.lexists(path):
+        return
+    try:
+        with path.open("rb") as file:
+            if _SIGNATURE in file.read(512):
+                return
+    except OSError:
+        pass
+    raise UsageError(
+        f"{path} exists and is not a report of abreast's. Pass -o with another name, or `-o {path}` to replace it."
+    )
+
+
+def save(page: bytes, path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(page)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be written: {error.strerror}. Pass -o with another file.") from None
+
+
+@functools.cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("abreast.report"),
+        autoescape=True,
+        finalize=_visible,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    for function in (wording.amount, wording.duration, wording.line, wording.moment, wording.number, wording.plural):
+        environment.filters[function.__name__] = function
+    environment.globals["ABSENT"] = wording.ABSENT
+    return environment
+
+
+def _visible(value: object) -> object:
+    """Escaping stops markup. This stops characters that are unseen, or that turn the text after them around."""
+    return wording.visible(value) if type(value) is str else value
+
+
+def _source(name: str) -> str:
+    environment = _environment()
+    assert environment.loader is not None
+    return environment.loader.get_source(environment, name)[0]

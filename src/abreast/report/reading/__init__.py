@@ -1,0 +1,1 @@
+"""Reads runs' folders, which may be live, huge or damaged."""
