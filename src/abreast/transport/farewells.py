@@ -15,5 +15,5 @@ def farewell(error: BaseException | None) -> str:
 def lost_worker(farewells: dict[int, str]) -> WorkerError:
     """Blame the first of the departed that was no bystander. An empty farewell is a death."""
     rank = min(farewells, key=lambda rank: (farewells[rank] == _BYSTANDER, rank))
-    cause = farewells[rank] or "died without a word. It was killed or crashed; its own output may say more."
+    cause = farewells[rank] or "ended without a word. It was killed, crashed or exited; its own output may say more."
     return WorkerError(f"Rank {rank} {cause}", [rank])
