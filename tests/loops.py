@@ -125,6 +125,53 @@ def one_iterator_in_two_calls(run, tick):
             update(run, batch, model, optimizer, tick)
 
 
+def short_epochs(run, tick):
+    model = network()
+    run.attach(model=model, optimizer=(optimizer := torch.optim.Adam(model.parameters())))
+    for _ in range(4):
+        data = Noisy()
+        data.rows += torch.randn(4)
+        for batch in run.batches(data, size=6, micro=2):
+            update(run, batch, model, optimizer, tick)
+            if random.random() < 2 and run.step % 3 == 0:
+                break
+        run.log(best=run.step, draw=random.random())
+
+
+def side_by_side(run, tick):
+    model = network()
+    run.attach(model=model, optimizer=(optimizer := torch.optim.Adam(model.parameters())))
+    others = run.batches(Noisy(17), size=6, micro=2, steps=99)
+    for batch in run.batches(Noisy(), size=6, micro=2, steps=6):
+        for x in batch:
+            batch.backward(model(torch.cat([x, -x])).square().mean())
+        tick(run)
+        optimizer.step()
+        update(run, next(others), model, optimizer, tick)
+
+
+def zipped(run, tick):
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+    run.attach(model=model, optimizer=optimizer, schedule=(schedule := torch.optim.lr_scheduler.StepLR(optimizer, 1)))
+    for lengths in [(12, 23), (23, 12), (12, 12)]:
+        for pair in zip(*[run.batches(Noisy(length), size=6, micro=2) for length in lengths], strict=False):
+            for batch in pair:
+                update(run, batch, model, optimizer, tick)
+        schedule.step()
+        run.log(best=run.step, draw=random.random())
+
+
+def held_iterator(run, tick):
+    model = network()
+    run.attach(model=model, optimizer=(optimizer := torch.optim.Adam(model.parameters())))
+    list(next(run.batches(Noisy(), size=6, micro=2)))  # A look at the samples.
+    tick(run)
+    batches = run.batches(Noisy(), size=6, micro=2, epochs=99)
+    while run.step < 12:
+        update(run, next(batches), model, optimizer, tick)
+
+
 LOOPS = {
     "one loop": one_loop,
     "loaders": lambda run, tick: one_loop(run, tick, loaders=2),
@@ -133,5 +180,6 @@ LOOPS = {
     "a loop for each epoch": loop_for_each_epoch,
     "phases": phases,
     "gradients kept over batches": accumulating,
+    "loops side by side": side_by_side,
     "one iterator in several calls": one_iterator_in_two_calls,
 }

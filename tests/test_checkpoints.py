@@ -112,7 +112,8 @@ def test_the_final_weights_load_into_a_plain_module():
 
 def test_the_last_few_and_the_best_are_kept_and_nothing_of_the_users():
     errors = [5, 4, 1, math.nan, 3, 2, 6, 7, 8]
-    theirs = ["notes.txt", "checkpoints/step-00000001/why", "checkpoints/mine/a", "checkpoints/step-99999999.tar", "tensorboard/events.out.tfevents.1.theirs"]  # fmt: skip
+    theirs = ["notes.txt", "checkpoints/step-00000001/why", "checkpoints/mine/a", "checkpoints/step-99999999.tar"]
+    theirs.append("tensorboard/events.out.tfevents.1.theirs")
     for steps in (2, 5, 9):
         with abreast.start("run", save_every=1, keep=2, minimize="error") as run:
             run.attach(weight=(weight := torch.zeros(())))
@@ -139,6 +140,80 @@ def test_the_best_may_be_logged_between_loops_and_time_brings_checkpoints_too():
         list(idle(run, 4))
     assert checkpoints() == ["step-00000004", "step-00000006"]
     assert checkpoints("timed") == [f"step-0000000{step}" for step in (2, 3, 4)]
+
+
+@pytest.mark.parametrize("place", ["before the update", "before a break"])
+def test_the_best_has_the_weights_that_were_scored(place):
+    def loop(run, tick):
+        run.attach(weight=(weight := torch.zeros(())))
+        for _ in range(3):
+            for batch in run.batches(range(9), size=1, micro=1):
+                if place == "before the update":
+                    run.log(error=abs(weight - 3))
+                list(batch)
+                tick(run)
+                weight += 1
+                if place == "before a break":
+                    run.log(error=abs(weight - 3))
+                if run.step % 3 == 0:
+                    break
+
+    for step in (4, 5, None):
+        train(loop, "run", step, keep=1, minimize="error")
+    assert load_file(f"run/{summary('run')['best']['checkpoint']}/weight.safetensors")["weight"] == 3
+    assert (checkpoints()[1:], len(history("run"))) == (["step-00000009"], 9)
+
+
+@pytest.mark.filterwarnings("ignore:.*jit")
+def test_a_scripted_module_is_restored():
+    for _ in range(2):
+        with abreast.start("run") as run:
+            run.attach(model=(model := torch.jit.script(nn.Linear(1, 1))))
+            for _ in idle(run):
+                model.bias.data.fill_(7)
+    assert model.bias == 7
+
+
+def test_extra_state_may_change_its_shape():
+    class Growing(nn.Module):
+        seen = None
+
+        def get_extra_state(self):
+            return self.seen
+
+        def set_extra_state(self, state):
+            self.seen = state
+
+    for _ in range(2):
+        with abreast.start("run") as run:
+            run.attach(model=(model := Growing()))
+            for step in idle(run, 2):
+                model.seen = torch.ones(step)
+    assert model.seen.tolist() == [1, 1]
+
+
+def test_the_history_is_kept_if_all_checkpoints_are_damaged():
+    train(plain, "run", 7)
+    before = history("run")
+    for path in Path("run").glob("checkpoints/*/model.safetensors"):
+        flip(path, 0.9)
+    train(plain, "run")
+    assert history("run/earlier-1") == before
+
+
+def test_a_summary_of_the_users_is_kept():
+    train(plain, "run", 4)
+    Path("run/summary.json").write_text("first")
+    train(lambda run, _: plain(run, lambda _: Path("run/summary.json").write_text("second")), "run")
+    assert [Path(f"run/earlier-{number}/summary.json").read_text() for number in (1, 2)] == ["first", "second"]
+
+
+def test_a_new_run_of_the_same_id_does_not_meet_old_checkpoints(monkeypatch):
+    monkeypatch.setenv("RUN_UUID", "same")
+    train(plain, "run")
+    Path("run/run.json").unlink()
+    train(plain, "run", 4, resume="never")
+    assert checkpoints() == ["step-00000002"]
 
 
 def flip(path, at):
@@ -222,7 +297,7 @@ def test_a_full_disk(small_disk):
     def loop(run, tick):
         plain(run, tick, build=wide)
 
-    with pytest.raises(abreast.AbreastError, match="No space left on device. Earlier checkpoints are whole"):
+    with pytest.raises(abreast.AbreastError, match=r"No space left on device\. Earlier checkpoints are whole"):
         train(loop, small_disk / "run")
     assert checkpoints(small_disk / "run") == ["step-00000002"]
     subprocess.run(["mount", "-o", "remount,size=20m", small_disk], check=True)

@@ -36,12 +36,13 @@ def test_files_as_editors_save_them(encoding, newline):
         ("[toy]\nlr = 1", "no section [toy]"),
         ("batch-size = 1\nbatch_size = 2", "set twice"),
         ("lr: 1", "not TOML"),
+        ("steps = 1\nlr =\xa01", r"The line is 'lr =\xa01'"),
         ("#" * 2_000_000, "larger than 1 MB"),
     ],
     ids=lambda text: text[:20],
 )
 def test_a_mistake_names_itself(text, words):
-    Path("c.toml").write_text(text)
+    Path("c.toml").write_text(text, "utf-8")
     with pytest.raises(abreast.UsageError, match=r"^c\.toml: ") as caught:
         config_file.load("c.toml", Config)
     assert words in str(caught.value)

@@ -12,7 +12,7 @@ import pytest
 import torch
 from commands import document, history, run, summary
 from jobs import Job, launch, script
-from loops import LOOPS, Noisy, loop_for_each_epoch, network, one_loop, update
+from loops import LOOPS, Noisy, held_iterator, loop_for_each_epoch, network, one_loop, short_epochs, update, zipped
 from workers import outcomes, rank, results
 
 import abreast
@@ -55,6 +55,28 @@ def test_a_crash_at_every_step_changes_nothing(name, capsys):
     train(LOOPS[name], "crashed")
     assert "is finished, at step 12" in capsys.readouterr().err
     assert files_in("crashed") == before
+
+
+@pytest.mark.filterwarnings("error:Detected call")
+@pytest.mark.parametrize("loop", [short_epochs, zipped, held_iterator])
+def test_loops_that_are_left_resume_alike(loop):
+    train(loop, "straight")
+    for step in [*range(1, 13), None]:
+        train(loop, "crashed", step, save_every=1 if loop is held_iterator else 4, maximize="best")
+    assert outcome("crashed") == outcome("straight")
+
+
+@pytest.mark.parametrize("loop", [short_epochs, zipped, held_iterator, one_loop])
+def test_a_failure_after_the_last_checkpoint_only_needs_the_summary(loop, monkeypatch):
+    def fail(*_):
+        raise CrashError
+
+    train(loop, "straight")
+    with monkeypatch.context() as patch:
+        patch.setattr("abreast.tracking.journal.Journal.summarize", fail)
+        train(loop, "crashed")
+    train(loop, "crashed")
+    assert outcome("crashed") == outcome("straight")
 
 
 @pytest.mark.parametrize("name", ["one loop", "a stream that counts its epochs", "gradients kept over batches"])
@@ -154,6 +176,33 @@ def test_data_that_differs_at_every_load_is_no_change():
     for step in (4, None):
         train(partial(plain, data=Made(lambda _: os.urandom(4)[0] + os.urandom(1)[0] / 256)), "run", step)
     assert summary("run")["steps"] == 8
+
+
+def test_a_cache_in_the_data_set_is_no_change():
+    for step in (4, None):
+        data = Noisy()
+        data.cache, data.counts, data.rest = [step] * 23, torch.full((23,), step or 0), {step or 0: torch.rand(99)}
+        train(partial(plain, data=data), "run", step)
+    assert summary("run")["steps"] == 8
+
+
+def test_an_optimizer_or_scheduler_that_is_not_attached_is_named(capsys):
+    def kind(parameters, lr):
+        return torch.optim.lr_scheduler.StepLR(torch.optim.SGD(parameters, lr), 1).optimizer
+
+    def forgetful(run, tick):
+        run.attach(model=(model := network()))
+        optimizer = torch.optim.Adam(model.parameters())
+        for batch in run.batches(Noisy(), size=6, micro=2):
+            update(run, batch, model, optimizer, tick)
+
+    for name in ("one loop", "phases"):
+        train(LOOPS[name], name)
+    assert "not attached" not in capsys.readouterr().err
+    train(partial(plain, kind=kind), "run")
+    assert "the scheduler of the SGD optimizer is not attached" in capsys.readouterr().err
+    train(forgetful, "other")
+    assert "the Adam optimizer is not attached" in capsys.readouterr().err
 
 
 def test_what_only_voids_the_promise_is_said_in_a_line(capsys):

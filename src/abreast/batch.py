@@ -34,14 +34,14 @@ class Batch:
     """Counted from 0 in each call of `run.batches`."""
     ends_epoch: bool
 
-    def __init__(self, context: Context, portion: Portion, seed: int, on_complete: Callable[[], None]) -> None:
+    def __init__(self, context: Context, portion: Portion, seed: int, on_complete: Callable[[], None] | None) -> None:
         self.step = context.step
         self.epoch = portion.epoch
         self.ends_epoch = portion.ends_epoch
         self._context = context
         self._portion = portion
         self._seed = self._last_seed = seed
-        self._on_complete: Callable[[], None] | None = on_complete
+        self._on_complete = on_complete
         self._passes = 0
         self._means: dict[str, float] = {}
         self._open: _Pass | None = None

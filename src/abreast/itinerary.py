@@ -25,6 +25,8 @@ class Leg:
     state: Literal["open", "ended", "left"] = "open"
     parting_seed: int | None = None
     """Of a loop that was left with `break`: what the generators were last seeded with."""
+    peeked: bool = False
+    """It was left before its first batch was complete, which a resumed run is therefore given again."""
     in_batch: bool = False
 
     def record(self) -> dict[str, Any]:
@@ -43,9 +45,17 @@ class Itinerary:
         self.evaluations: list[dict[str, float]] = []
         """The results of those between calls, which a resumed run gives again."""
         self.open: list[Leg] = []
+        """The first one leads: only between its batches is the script sure to be between two updates."""
+        self.batch_step = 0
+        """The run's step when the latest batch was handed out."""
 
     def close(self, leg: Leg) -> None:
         self.open = [other for other in self.open if other is not leg]
+
+    @property
+    def leader(self) -> int | None:
+        """The number of the call that leads."""
+        return next((number for number, leg in enumerate(self.legs) if self.open and leg is self.open[0]), None)
 
     @property
     def in_batch(self) -> bool:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ _NESTED = (
     "run.batches was called while another loop over it was in a batch. Checkpoints are taken only between the outer "
     "loop's batches, and do not hold the inner one's position. If the outer loop is over, call close() on its iterator"
 )
+_SIDE_BY_SIDE = "several loops over run.batches are open, so checkpoints are taken only between the first one's batches"
 
 
 class Loop:
@@ -93,6 +95,8 @@ class Loop:
 
     def _enter(self, cleanup: ExitStack) -> None:
         context, progress = self._context, self._record.progress
+        if context.itinerary.open and not self._leg.nested and self._record.keeps_checkpoints:
+            context.notices.once("side by side", _SIDE_BY_SIDE)
         context.itinerary.open.append(self._leg)
         cleanup.callback(context.itinerary.close, self._leg)
         if progress is not None:
@@ -107,7 +111,7 @@ class Loop:
             progress.advance(portion.epoch, portion.global_samples, ends_epoch=portion.ends_epoch)
         seed = derive(self._feed.seed, "step", self._leg.position.batches)
         reseed(seed, context.device)
-        context.guard.left_early = False
+        context.guard.left_early, context.itinerary.batch_step = False, context.step
         return Batch(context, portion, seed, partial(self._advance, portion))
 
     def _advance(self, portion: Portion) -> None:
@@ -117,9 +121,13 @@ class Loop:
         )
         self._leg.position = Position(done, *after)
 
+    @property
+    def _leads(self) -> bool:
+        return self._context.itinerary.open[0] is self._leg and not self._leg.nested
+
     def _between(self, batch: Batch | None, **boundary: Any) -> None:
         context = self._context
-        if self._leg.nested or not self._record.keeps_checkpoints:
+        if not self._record.keeps_checkpoints or not self._leads:
             return
         if batch is None or not batch._passes:  # Else its reduction has carried the signals.
             context.interrupts.hear(context.transport.exchange("run.batches", context.interrupts.to_tell()))
@@ -134,21 +142,26 @@ class Loop:
     def _leave(self, batch: Batch, last_step: int | None) -> None:
         """By `break`, or by an exception that the run has yet to hear of."""
         context, leg = self._context, self._leg
-        leg.state, leg.parting_seed = "left", batch._last_seed
+        leg.state, leg.parting_seed, leg.peeked = "left", batch._last_seed, not leg.position.batches
         is_recent = context.step - batch.step <= 1 and not context.guard.inside_loop and not context.guard.left_early
-        if is_recent and leg.position.batches and not leg.nested and not context.closed:
+        if is_recent and not leg.peeked and self._leads and not context.closed:
+            # What the script has drawn in this batch cannot be drawn again by a resumed run.
+            leg.parting_seed = derive(batch._last_seed, "left")
+            reseed(leg.parting_seed, context.device)
             self._record.after_batch(last_step)
             self._record.note_loop_left()
 
     def _replay(self) -> Iterator[Batch]:
         """A loop that had ended before the checkpoint. One that only looked at its first batch gets that again."""
         context, feed, leg = self._context, self._feed, self._leg
-        if leg.state == "left" and not leg.position.batches:
-            with context.open_stream(feed) as stream:
+        if leg.state == "left" and (leg.peeked or not leg.position.batches):
+            with context.open_stream(replace(feed, start=Position())) as stream:
                 portion = next(stream)
                 reseed(seed := derive(feed.seed, "step", 0), context.device)
-                yield Batch(context, portion, seed, lambda: None)
+                yield Batch(context, portion, seed, None)  # It is in the checkpoint's count already.
         self._pass_over()
+        if self._record.resumption is not None and self._record.resumption.loop == self._number:
+            self._record.arrive(trains=False)
         reseed(derive(feed.seed, "end") if leg.parting_seed is None else leg.parting_seed, context.device)
 
     def _pass_over(self) -> None:

@@ -25,6 +25,10 @@ from abreast.tracking.tracker import Tracker, Trackers
 
 RESUME_CHOICES = ("auto", "force", "never")
 
+_BEHIND = (
+    "the script ended before it came to its checkpoint's loop, so nothing was changed. If a test of run.step has "
+    "skipped calls of run.batches, count them with range instead"
+)
 _LAP_SECONDS = 1.0
 _LONGEST_LAP_SHARE = 0.002
 
@@ -72,19 +76,19 @@ class Record:
             found = error
         if isinstance(found := context.transport.exchange_objects("abreast.start", found)[0], AbreastError):
             raise found
-        self._has_folder, self._was_finished, checkpoint, forced = found
+        self._has_folder, self._was_finished, checkpoint, terms = found
         if self._has_folder:
             context.interrupts.install()
         if checkpoint is None:
             self.begin()
             return
-        self.resumption, self._begin_from = Resumption(context, checkpoint, forced=forced), checkpoint
+        self.resumption, self._begin_from = Resumption(context, checkpoint, **terms), checkpoint
         self.resumption.check_settings(self._settings)
         where = f"the run in {checkpoint.path.parent.parent}"
         finished = f"{where} is finished, at step {context.step}, and goes on only if more is asked for"
         context.notices.once("resume", finished if self._was_finished else f"resuming {where} from step {context.step}")
 
-    def _open_files(self, wishes: Wishes) -> tuple[bool, bool, Checkpoint | None, bool]:
+    def _open_files(self, wishes: Wishes) -> tuple[bool, bool, Checkpoint | None, dict[str, bool]]:
         trackers, config = Trackers(wishes.trackers), formats.plain(wishes.config)
         self.progress = Progress() if wishes.progress else None
         earlier, checkpoint, name = None, None, wishes.name or ""
@@ -108,7 +112,9 @@ class Record:
             self._saver = Saver(self._context, self._journal, self._shelf, wishes.policy)
             if checkpoint:
                 self._saver.continue_from(checkpoint)
-        return self._folder is not None, document["state"] == "finished", checkpoint, wishes.resume == "force"
+        extends = checkpoint is not None and self._journal.has_finished_at(checkpoint.contents["step"])
+        terms = {"forced": wishes.resume == "force", "extends": extends}
+        return self._folder is not None, document["state"] == "finished", checkpoint, terms
 
     def _find_earlier(
         self, folder: Folder, shelf: Shelf, resume: str, config: Any
@@ -116,12 +122,12 @@ class Record:
         earlier = None if resume == "never" else folder.read_run()
         checkpoint = None if resume == "never" else shelf.newest(earlier["id"] if earlier else None)
         if checkpoint is not None and earlier is None:
-            folder.set_aside(formats.RUN)
+            folder.set_aside(f"a damaged {formats.RUN}", formats.RUN)
             earlier = {"id": checkpoint.contents["run"], "config": config}
         # An attempt that ended before its first checkpoint is simply made again.
         same = earlier and (earlier.get("config"), earlier.get("settings")) == (config, self._settings)
-        if checkpoint is None and not (earlier and same and earlier["state"] != "finished"):
-            folder.set_aside()
+        if checkpoint is None and not (earlier and same and earlier["state"] != "finished" and not shelf.has_damage):
+            folder.set_run_aside(has_checkpoints=not shelf.is_empty)
             earlier = None
         return earlier, checkpoint
 
@@ -220,33 +226,32 @@ class Record:
         context = self._context
         context.interrupts.is_closing = True
         if self.resumption is not None and not self._was_finished:
-            context.notices.once(
-                "behind", "the script ended before it came to its checkpoint's loop; nothing was changed"
-            )
-        if self._saver is not None and self._journal is not None and self._folder and self._journal.has_begun:
+            if len(context.itinerary.legs) > self.resumption.loop:  # It has asked that loop for no more batches.
+                self.arrive(trains=False)
+            else:
+                context.notices.once("behind", _BEHIND)
+        if self._saver is not None and self._journal is not None and self._journal.has_begun:
             self.after_batch(self._total_steps, last=True)
-            path, best = self._saver.finish(), self._saver.best
-            document, totals = self._journal.document, context.totals
-
-            def relative(inner: Any) -> str | None:
-                return inner and f"{formats.CHECKPOINTS}/{inner.name}"
-
-            summary = {key: document[key] for key in ("id", "name")} | {
-                "steps": context.step,
-                "samples": totals.samples,
-                "tokens": totals.tokens,
-                "seconds": time.monotonic() - self._began,
-                "workers": context.transport.workers,
-                "transport": context.transport.name,
-                "weights_sha256": context.attached.weights_sha256(),
-                "metrics": totals.metrics,
-                "checkpoint": relative(path),
-                "best": best and {"checkpoint": relative(self._saver.best_path), **best},
-            }
-            self._folder.write(formats.SUMMARY, {**summary, **batching, **self._settings, "config": document["config"]})
+            self._journal.summarize({**self._results(self._saver), **batching})
         self.close(None)
         if self._has_folder:
             context.transport.exchange("the end of the run")  # From here on, every worker can read the files.
+
+    def _results(self, saver: Saver) -> dict[str, Any]:
+        context, path = self._context, saver.finish()
+        best_path = saver.best_path and f"{formats.CHECKPOINTS}/{saver.best_path.name}"
+        return {
+            "steps": context.step,
+            "samples": context.totals.samples,
+            "tokens": context.totals.tokens,
+            "seconds": time.monotonic() - self._began,
+            "workers": context.transport.workers,
+            "transport": context.transport.name,
+            "weights_sha256": context.attached.weights_sha256(),
+            "metrics": context.totals.metrics,
+            "checkpoint": path and f"{formats.CHECKPOINTS}/{path.name}",
+            "best": saver.best and {"checkpoint": best_path, **saver.best},
+        }
 
     def close(self, error: BaseException | None) -> None:
         self._context.interrupts.is_closing = True

@@ -29,15 +29,18 @@ _WORDS = {"size": "the batch size", "micro": "the micro-batch size", "length": "
 class Resumption:
     """Every worker has one. Only rank 0 reads the files, so the folder need not be shared."""
 
-    def __init__(self, context: Context, checkpoint: Checkpoint, *, forced: bool) -> None:
+    def __init__(self, context: Context, checkpoint: Checkpoint, *, forced: bool, extends: bool) -> None:
+        """`extends` says that the run has once finished at this checkpoint."""
         self.checkpoint = checkpoint
         self._context = context
         self._saved = saved = checkpoint.contents
-        self._forced = forced
+        self._forced, self._extends = forced, extends
         self._rounds_alike = True
         self._legs = [Leg.from_record(record) for record in saved["loops"]]
         self._evaluations: list[dict[str, float]] = decode(saved["evaluations"], {}, None, CPU)
-        self._last = max(index for index, leg in enumerate(self._legs) if not leg.nested)
+        last = max(index for index, leg in enumerate(self._legs) if not leg.nested)
+        self.loop: int = last if saved.get("loop") is None else saved["loop"]
+        """The number of the call in which, or at whose end, the checkpoint was taken."""
         self._reset_counts()
 
     def _reset_counts(self) -> None:
@@ -69,15 +72,20 @@ class Resumption:
             legs.append(self._legs[len(legs)])
 
     def recall(self, leg: Leg) -> tuple[Leg, bool]:
-        """What became of the call that is being made, and whether the checkpoint lies in it or at its end."""
+        """What became of the call that is being made, and whether it may have more batches."""
         index = len(self._context.itinerary.legs)
         if index >= len(self._legs):
             return leg, True
         saved = self._legs[index]
-        goes_on = index == self._last or saved.state == "open"
+        goes_on = saved.state == "open" or (index >= self.loop and not saved.peeked)
+        if goes_on and saved.state == "left":
+            # The script may have left it for lack of time. In the middle of a run, though, its `break` stands.
+            goes_on = self._extends
+            if goes_on and index == self.loop:
+                self._say("its last loop was left with break, so that loop goes on")
         self._refuse(_in_words(saved.facts), _in_words(leg.facts))
         # An earlier call's data may have been made with the model, which now has later weights.
-        if (goes_on or index == 0) and saved.facts["content"] != leg.facts["content"]:
+        if (goes_on or index in (0, self.loop)) and saved.facts["content"] != leg.facts["content"]:
             self._object_to_data("the data set's content has changed")
         if not goes_on and (changes := outline.differences(saved.extent, leg.extent)):
             self._say(f"a loop that has ended is not run again, although its {changes}")

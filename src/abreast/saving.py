@@ -7,8 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
+from torch.optim import Optimizer
 
 from abreast.checkpoint import outline, state
 from abreast.checkpoint.shelf import FINAL, Checkpoint, Shelf, name_of
@@ -66,6 +68,7 @@ class Saver:
         self._writer = ThreadPoolExecutor(1, "abreast checkpoints")
         self._writing: Future[None] | None = None
         self._saved_step, self._saved_time = 0, time.monotonic()
+        self._ever_attached: WeakSet[Optimizer] = WeakSet()
         self._has_new_best = False
         self._best_written: dict[str, Any] | None = None
 
@@ -81,8 +84,20 @@ class Saver:
             return
         if self.best is None or sign * value > sign * self.best["value"]:
             self.best, self._has_new_best = {"metric": metric, "value": value, "step": self._context.step}, True
-            if not self._context.itinerary.open and self._is_current():
+            itinerary = self._context.itinerary
+            if not itinerary.open and self._is_current():
                 self._write()
+            elif not itinerary.open or itinerary.batch_step == self._context.step:
+                self._write_best_weights()
+
+    def _write_best_weights(self) -> None:
+        """An update comes before the next boundary. The script is in mid-batch, so no run can resume from these."""
+        if not self._journal.has_begun:
+            self.best, self._has_new_best = self._best_written, False
+            return
+        contents, files = self._take_weights()
+        self._best_written, self._has_new_best = self.best, False
+        self._writing = self._writer.submit(self._store, contents | {"best": self.best, "is_best": True}, files)
 
     def at_boundary(self, *, asked: bool, ends_loop: bool, next_batch: Callable[[], Any] = lambda: None) -> None:
         """A loop's end is always taken, and written if the run ends next. The script's own code follows it."""
@@ -97,6 +112,8 @@ class Saver:
 
     def take_after_break(self) -> None:
         """Python ignores what a closing generator raises, so the writer's error is left for later."""
+        if self._is_current():  # It is from this step's boundary, after which the script will leave again.
+            return
         if (self._writing is None or self._writing.exception() is None) and self._take(None):
             assert self._snapshot is not None
             self._snapshot.after_break = True
@@ -113,8 +130,8 @@ class Saver:
         objects = context.attached.objects
         if not objects or not context.step or not self._journal.has_begun:
             return False
-        self.wait()
-        self._snapshot = None
+        self._free_camera()
+        self._look_for_unattached()
         everything = {**objects, state.REST: _Plain(state.rest_of(objects, context.attached.contents()))}
         captured = {name: state.capture(name, thing) for name, thing in everything.items()}
         plain = Encoder("the run").encode
@@ -124,6 +141,7 @@ class Saver:
             "settings": self._journal.document["settings"],
             "logs": self._journal.marks(),
             "loops": [leg.record() for leg in context.itinerary.legs],
+            "loop": context.itinerary.leader,
             "next_batch": next_batch,
             "evaluations": plain(context.itinerary.evaluations),
             "totals": plain(vars(context.totals)),
@@ -134,6 +152,31 @@ class Saver:
         files = self._camera.take({state.file_of(name): tensors for name, (_, tensors) in captured.items()})
         self._snapshot = _Snapshot(contents, files, is_written=context.step == self._saved_step)
         return True
+
+    def _take_weights(self) -> tuple[dict[str, Any], dict[str, File]]:
+        self._free_camera()
+        objects = self._context.attached.objects.items()
+        captured = {n: state.capture(n, one) for n, one in objects if isinstance(one, torch.nn.Module | torch.Tensor)}
+        files = self._camera.take({state.file_of(name): tensors for name, (_, tensors) in captured.items()})
+        nodes = {name: node for name, (node, _) in captured.items()}
+        return {"run": self._journal.document["id"], "step": self._context.step, "state": nodes}, files
+
+    def _free_camera(self) -> None:
+        """A best value that was logged just before a `break` has not had its checkpoint yet."""
+        taken = self._snapshot.contents["step"] if self._snapshot else None
+        if self._has_new_best and self.best and self.best["step"] == taken != self._context.step:
+            self._write()
+        self.wait()
+        self._snapshot = None
+
+    def _look_for_unattached(self) -> None:
+        context, objects = self._context, self._context.attached.objects
+        current = {thing for thing in objects.values() if isinstance(thing, Optimizer)}
+        self._ever_attached |= current
+        replaced = set(self._ever_attached) - current  # They may not have been collected yet.
+        if what := outline.left_out(objects, set(context.guard._known) - replaced):
+            advice = "is not attached, so a resumed run would start it afresh; pass it to run.attach"
+            context.notices.once("unattached", f"{what} {advice}")
 
     def _is_current(self) -> bool:
         return self._snapshot is not None and self._snapshot.contents["step"] == self._context.step
@@ -152,7 +195,8 @@ class Saver:
 
     def _store(self, contents: dict[str, Any], files: dict[str, File]) -> None:
         self._journal.sync()
-        self.last = self._shelf.write(name_of(contents["step"]), contents, files)
+        if (written := self._shelf.write(name_of(contents["step"]), contents, files)).is_resumable:
+            self.last = written
         self.best_path = self._shelf.prune(contents["run"], self._policy.keep)
 
     def finish(self) -> Path | None:
@@ -166,16 +210,10 @@ class Saver:
             return None
         self.best_path = self._shelf.prune(self.last.contents["run"], self._policy.keep)
         # Code after the last loop may have changed them, say by loading an average.
-        objects = self._context.attached.objects.items()
-        captured = {n: state.capture(n, one) for n, one in objects if isinstance(one, torch.nn.Module | torch.Tensor)}
-        self._snapshot = None
-        files = self._camera.take({state.file_of(name): tensors for name, (_, tensors) in captured.items()})
+        contents, files = self._take_weights()
         if all(self.last.files.get(name, {}).get("crc32") == file.checksum() for name, file in files.items()):
             return self.last.path
-        nodes = {name: node for name, (node, _) in captured.items()}
-        return self._shelf.write(
-            FINAL, {"run": self.last.contents["run"], "step": self._context.step, "state": nodes}, files
-        ).path
+        return self._shelf.write(FINAL, contents, files).path
 
     def rescue(self) -> None:
         """After a failure: write the last loop's end, if that has not been done."""

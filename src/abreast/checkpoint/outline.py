@@ -1,6 +1,6 @@
 """What an attached object is like, for telling whether a script still makes the one that a checkpoint holds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -40,6 +40,20 @@ def options(name: str, thing: Any) -> Facts:
     )
     items = state.items() if isinstance(state, Mapping) else []
     return {f"{name}.{key}": repr(value) for key, value in items if type(value) in (int, float)}
+
+
+def left_out(objects: Mapping[str, Any], stepped: Iterable[torch.optim.Optimizer]) -> str | None:
+    """An optimizer or scheduler that has state and is not among `objects`, unless one of the user's might hold it."""
+    others = [one for one in objects.values() if not isinstance(one, nn.Module | torch.Tensor)]
+    if any(not type(one).__module__.startswith("torch.") for one in others):
+        return None
+    scheduled = [getattr(one, "optimizer", None) for one in others]
+    for optimizer in stepped:
+        if optimizer.state and optimizer not in others:
+            return f"the {type(optimizer).__name__} optimizer"
+        if "initial_lr" in optimizer.param_groups[0] and optimizer not in scheduled:
+            return f"the scheduler of the {type(optimizer).__name__} optimizer"
+    return None
 
 
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any], most: int = 3) -> str:

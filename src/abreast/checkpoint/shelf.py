@@ -33,6 +33,11 @@ class Checkpoint:
     contents: dict[str, Any]
     files: dict[str, dict[str, int]]
 
+    @property
+    def is_resumable(self) -> bool:
+        """Else it has only weights."""
+        return "loops" in self.contents
+
 
 class Shelf:
     def __init__(self, path: Path) -> None:
@@ -44,13 +49,21 @@ class Shelf:
         for path in self._listed():
             try:
                 checkpoint = _open(path)
-                if run_id in (None, checkpoint.contents["run"]):
+                if run_id in (None, checkpoint.contents["run"]) and checkpoint.is_resumable:
                     _verify(checkpoint)
                     return checkpoint
             except DamageError as damage:
                 notify(f"the checkpoint {path} is damaged and is passed over: {damage}")
                 self._damaged.append(path)
         return None
+
+    @property
+    def has_damage(self) -> bool:
+        return bool(self._damaged)
+
+    @property
+    def is_empty(self) -> bool:
+        return not any((path / MANIFEST).exists() for path in self._listed())
 
     def tidy(self) -> None:
         """Before the run goes on."""
@@ -87,8 +100,9 @@ class Shelf:
                 if (checkpoint := _open(path)).contents["run"] == run_id:
                     own.append(checkpoint)
         best = next((checkpoint for checkpoint in own if checkpoint.contents["is_best"]), None)
-        for checkpoint in own[keep:]:
-            if checkpoint is not best:
+        kept = [best, *[checkpoint for checkpoint in own if checkpoint.is_resumable][:keep]]
+        for checkpoint in own:
+            if not any(checkpoint is one for one in kept):
                 self._remove(checkpoint)
         return best.path if best else None
 

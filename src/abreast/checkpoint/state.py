@@ -64,16 +64,17 @@ def restore(thing: Any, node: Any, tensors: Tensors, device: torch.device) -> No
         thing.load_state_dict(state)
         if isinstance(thing, torch.optim.Optimizer):
             _undo_casts(thing, state)
+            vars(thing)["_opt_called"] = True  # Else a scheduler warns that it is stepped before the optimizer.
 
 
 def _restore_module(module: nn.Module, saved: dict[str, Any]) -> None:
     for prefix, part in module.named_modules():
-        for key in part._buffers:
+        for key in list(part._buffers.keys()):  # A scripted module's cannot be iterated over.
             _resize_buffer(part, key, saved.get(plain_name(f"{prefix}.{key}".lstrip("."))))
     state = module.state_dict()  # It carries the modules' versions.
     for key, current in state.items():
         value = saved.get(plain_name(key), current)
-        if getattr(value, "shape", None) == getattr(current, "shape", None):
+        if key.endswith("_extra_state") or getattr(value, "shape", None) == getattr(current, "shape", None):
             state[key] = value
     module.load_state_dict(state)
 

@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import difflib
+import re
 import tomllib
 import types
 import typing
@@ -53,11 +54,15 @@ def _parse(path: str) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     try:
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
+        # As Python would write it, so that a no-break space shows.
+        found = re.search(r"at line (\d+)", str(error))
+        shown = " The line is " + repr(text.split("\n")[int(found[1]) - 1][:80]) + "." if found else ""
         raise UsageError(
-            f"it is not TOML: {error}. Write lines such as `lr = 0.01`, and paths in single quotes."
+            f"it is not TOML: {error}.{shown} Write lines such as `lr = 0.01`, and paths in single quotes."
         ) from None
 
 

@@ -4,7 +4,9 @@ It looks at the tensors, arrays and lists in it that have an entry for each samp
 """
 
 import os
+import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,8 @@ from abreast.nested import digest
 _LOOKS = 64
 _WIDTH = 4096
 _DEPTH = 4
+# What these hold depends on which samples this worker has loaded. Real data under such a name shows in the next batch.
+_CHANGING = re.compile(r"cache|memo(?!ry)|seen|visit|hits|(?<![a-z])count(s|er|ers)?(?![a-z])", re.IGNORECASE)
 
 
 def fingerprint(data: Any) -> str:
@@ -38,8 +42,11 @@ def _samples(value: Any, length: int, depth: int) -> Iterator[Any]:
         for part in value[:_LOOKS]:
             yield from _samples(part, length, depth - 1) if isinstance(part, torch.Tensor | np.ndarray) else ()
     elif isinstance(value, dict) or hasattr(value, "__getitem__"):
-        for part in list((value if isinstance(value, dict) else getattr(value, "__dict__", {})).values())[:_LOOKS]:
-            yield from _samples(part, length, depth - 1)
+        for name, part in islice(
+            (value if isinstance(value, dict) else getattr(value, "__dict__", {})).items(), _LOOKS
+        ):
+            if isinstance(name, str) and not _CHANGING.search(name):  # A dict by index is a cache too.
+                yield from _samples(part, length, depth - 1)
 
 
 def _length(value: Any) -> int:

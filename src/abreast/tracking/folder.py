@@ -38,16 +38,26 @@ class Folder:
         whole = isinstance(document, dict) and all(isinstance(document.get(key), kind) for key, kind in kinds.items())
         return document if whole else None
 
-    def set_aside(self, *names: str) -> None:
-        """By default, all that a new run would write over. run.json goes last, so a kill leaves it in charge."""
-        own = (formats.CHECKPOINTS, formats.EVENTS) if (self.path / formats.RUN).exists() else ()
-        found = [self.path / name for name in names or (*own, *_OWN, formats.RUN) if (self.path / name).exists()]
-        if found:
+    def set_run_aside(self, *, has_checkpoints: bool) -> None:
+        """All that a new run would write over. run.json goes last, so a kill leaves it in charge."""
+        own = (formats.CHECKPOINTS, formats.EVENTS) if has_checkpoints or (self.path / formats.RUN).exists() else ()
+        self.set_aside("an earlier run", *own, *_OWN, formats.RUN)
+
+    def remove_summary(self, run_id: str) -> None:
+        """One that this run has not written is kept."""
+        path = self.path / formats.SUMMARY
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            if isinstance(document := json.loads(path.read_bytes()), dict) and document.get("id") == run_id:
+                path.unlink()
+        self.set_aside(f"another {formats.SUMMARY}", formats.SUMMARY)
+
+    def set_aside(self, what: str, *names: str) -> None:
+        if found := [self.path / name for name in names if (self.path / name).exists()]:
             aside = next(path for number in count(1) if not (path := self.path / f"earlier-{number}").exists())
             aside.mkdir()
             for path in found:
                 path.rename(aside / path.name)
-            notify(f"the folder held {'a damaged ' + names[0] if names else 'an earlier run'}, which is now in {aside}")
+            notify(f"the folder held {what}, which is now in {aside}")
 
     def write(self, name: str, document: Mapping[str, Any]) -> None:
         draft = self.path / f".{name}.draft"

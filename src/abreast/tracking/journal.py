@@ -78,7 +78,7 @@ class Journal:
         if self.folder is not None:
             self.folder.write(formats.RUN, self.document)
             with self._writing():
-                (self.folder.path / formats.SUMMARY).unlink(missing_ok=True)
+                self.folder.remove_summary(self.document["id"])
                 self._logs = Logs(self.folder, len(attempts) - 1, step, marks)
         self._trackers.call("start", copy.deepcopy(self.document))
         for record in self._held:
@@ -126,6 +126,17 @@ class Journal:
         if self._logs is not None:
             with self._writing():
                 self._logs.sync()
+
+    def summarize(self, results: Mapping[str, Any]) -> None:
+        if self.folder is not None:
+            document = self.document
+            with self._writing():
+                self.folder.remove_summary(document["id"])
+            summary = {"id": document["id"], "name": document["name"], **results, **document["settings"]}
+            self.folder.write(formats.SUMMARY, summary | {"config": document["config"]})
+
+    def has_finished_at(self, step: int) -> bool:
+        return any((one.get("state"), one.get("to_step")) == ("finished", step) for one in self.document["attempts"])
 
     def end(self, step: int, error: BaseException | None) -> None:
         if self._logs is not None:

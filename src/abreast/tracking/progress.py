@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from datetime import timedelta
 
+from rich import get_console
 from rich import progress as bars
 from rich.table import Column
 
@@ -12,6 +13,7 @@ from abreast.tracking.stopwatch import Lap
 
 _REDRAW_SECONDS = 0.1
 _LINE_SECONDS = 1.0
+_NARROW_COLUMNS = 100
 
 
 class Progress:
@@ -25,15 +27,17 @@ class Progress:
         self._samples = self._steps = self._done = 0
         self._began = self._shown = 0.0
         self._at_milestone = True
+        self._is_narrow = False
 
     def begin(self, total: int | None, done: int) -> None:
         self.close()
         self._total, self._samples, self._steps, self._began, self._shown = total, 0, done, time.monotonic(), 0.0
         self._done, self._trained = done, 0
         if sys.stdout.isatty():
+            self._is_narrow = get_console().width < _NARROW_COLUMNS
             self._bar = bars.Progress(
                 bars.TextColumn("{task.description}", markup=False),
-                bars.BarColumn(bar_width=14),
+                *([] if self._is_narrow else [bars.BarColumn(bar_width=14)]),
                 bars.TimeRemainingColumn(compact=True),
                 bars.TextColumn("{task.fields[values]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
                 auto_refresh=False,  # Its thread would take the GIL from training.
@@ -53,8 +57,10 @@ class Progress:
         self._at_milestone = ends_epoch or self._steps == self._total
         if self._bar is not None and now - self._shown >= _REDRAW_SECONDS:
             self._shown = now
-            numbers = {name: value for name, value in self._latest.items() if not isinstance(value, str)}
-            values = "  ".join(filter(None, [self._rate(), self._slowest, _describe(numbers)]))
+            numbers = [_describe({name: value}) for name, value in self._latest.items() if not isinstance(value, str)]
+            rate = self._rate().replace(" samples", "") if self._is_narrow else self._rate()
+            # The line is cut at the terminal's edge, so what matters most comes first.
+            values = "  ".join(filter(None, [*numbers[:1], rate, self._slowest, *numbers[1:]]))
             task = self._bar.task_ids[0]
             self._bar.update(task, completed=self._steps - 1, description=self._position, values=values, refresh=True)
 
