@@ -195,6 +195,7 @@ CASES = {
     "random stream": Case(data=lambda: Streamed(Augmented(50)), has_plain_twin=False),
     "dropout": Case(lambda: mlp(nn.Dropout()), has_plain_twin=False),
     "BatchNorm": Case(lambda: mlp(nn.BatchNorm1d(9), nn.BatchNorm1d(9, momentum=None)), has_plain_twin=False),
+    "TorchScript with buffers": Case(lambda: torch.jit.script(mlp(nn.BatchNorm1d(9))), has_plain_twin=False),
     "channels last, fused": Case(
         convolutions, optimizer=lambda parameters: torch.optim.AdamW(parameters, fused=True), has_plain_twin=False
     ),

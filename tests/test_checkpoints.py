@@ -90,9 +90,10 @@ def test_moments_keep_their_precision_and_buffers_their_new_shapes():
             for _ in idle(run):
                 optimizer.state[model.weight]["moment"] = torch.full((2, 2), 1.001)
                 model.late, model.cache = torch.ones(2), torch.ones(3)
+                model.register_buffer("new", torch.ones(1))
             assert first or run.step == 1
     assert torch.equal(optimizer.state[model.weight]["moment"], torch.full((2, 2), 1.001))
-    assert (model.late.tolist(), model.cache.tolist()) == ([1, 1], [1, 1, 1])
+    assert (model.late.tolist(), model.cache.tolist(), model.new.tolist()) == ([1, 1], [1, 1, 1], [1])
 
 
 def test_the_final_weights_load_into_a_plain_module():

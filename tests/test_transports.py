@@ -165,7 +165,7 @@ def test_a_killed_worker_ends_the_others_even_while_its_child_lives(transport):
     assert killed is Died
     for error in (first, third):
         assert isinstance(error, abreast.WorkerError)
-        assert "killed or crashed" in str(error)
+        assert "It was killed" in str(error)
         assert transport == "gloo" or "Rank 1 " in str(error)
 
 

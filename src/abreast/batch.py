@@ -202,7 +202,8 @@ class _Pass:
         # What spoilt the gradient would spoil running statistics for good.
         if context.guard.note_gradient(step, context.slots.parameters, known_finite=finite) and any(changed):
             self._merge_buffers(activity)
-        watch.communication += time.perf_counter() - met
+        if context.transport.workers > 1:
+            watch.communication += time.perf_counter() - met
         if self._activations is not None:
             self._note_layers(activity, self._activations)
         return metrics.means(chain(*entries)), math.fsum(chain(*tokens))

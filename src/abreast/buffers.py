@@ -85,7 +85,7 @@ class BufferWatch:
         """
         changed = {}
         for name, (module, key, tensor, start, _) in list(self._watched.items()):
-            current = module._buffers.get(key)
+            current = module._buffers[key] if key in module._buffers else None  # noqa: SIM401  # TorchScript's has no get.
             resized = current is None or current.shape != start.shape or current.dtype != start.dtype
             if current is None or (resized and key in module._non_persistent_buffers_set):
                 del self._watched[name]  # A cache, such as a table of positions that has grown.

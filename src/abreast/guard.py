@@ -28,7 +28,8 @@ class StepGuard:
         self._notices = notices
         self._attached = attached
         self._strays: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
-        self._known: WeakSet[Optimizer] = WeakSet()
+        self.optimizers: WeakSet[Optimizer] = WeakSet()
+        """Those that have taken a step."""
         self._suspects: WeakSet[Optimizer] = WeakSet()
         self._hook = register_optimizer_step_pre_hook(self._before_step)
 
@@ -60,7 +61,7 @@ class StepGuard:
         return False
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        known = optimizer in self._known
+        known = optimizer in self.optimizers
         if known and not (self.inside_loop or self.left_early or self._not_finite_in_a_row or self._strays):
             return
         stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -74,7 +75,7 @@ class StepGuard:
                 )
             return
         if not known:
-            self._known.add(optimizer)
+            self.optimizers.add(optimizer)
             if not self._attached_ids().issuperset(map(id, stepped)):
                 self._suspects.add(optimizer)
         for parameter in stepped:

@@ -1,12 +1,9 @@
-"""Opens a run's folder, and ties together what is kept in it: the journal, the saver and a resumption."""
+"""Ties together what is kept of a run: the journal, the saver and a resumption."""
 
 import contextlib
-import os
 import socket
 import time
-import uuid
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from abreast import interrupts
@@ -14,16 +11,15 @@ from abreast.checkpoint import outline, state
 from abreast.checkpoint.shelf import Checkpoint, Shelf
 from abreast.checkpoint.snapshot import require_storable
 from abreast.context import Context
-from abreast.errors import AbreastError, UsageError, cannot_write, printable
+from abreast.errors import AbreastError, cannot_write
+from abreast.opening import Wishes, new_run, open_run
 from abreast.resuming import Resumption
-from abreast.saving import Policy, Saver
+from abreast.saving import Saver
 from abreast.tracking import formats
 from abreast.tracking.folder import Folder
 from abreast.tracking.journal import Journal
 from abreast.tracking.progress import Progress
-from abreast.tracking.tracker import Tracker, Trackers
-
-RESUME_CHOICES = ("auto", "force", "never")
+from abreast.tracking.tracker import Trackers
 
 _BEHIND = (
     "the script ended before it came to its checkpoint's loop, so nothing was changed. If a test of run.step has "
@@ -31,20 +27,6 @@ _BEHIND = (
 )
 _LAP_SECONDS = 1.0
 _LONGEST_LAP_SHARE = 0.002
-
-
-@dataclass(frozen=True)
-class Wishes:
-    """What `start` was asked to keep. Rank 0's count."""
-
-    folder: str | os.PathLike[str] | None
-    name: str | None
-    comment: str
-    config: object
-    resume: str
-    policy: Policy
-    trackers: Sequence[Tracker]
-    progress: bool
 
 
 class Record:
@@ -89,25 +71,15 @@ class Record:
         context.notices.once("resume", finished if self._was_finished else f"resuming {where} from step {context.step}")
 
     def _open_files(self, wishes: Wishes) -> tuple[bool, bool, Checkpoint | None, dict[str, bool]]:
-        trackers, config = Trackers(wishes.trackers), formats.plain(wishes.config)
+        trackers = Trackers(wishes.trackers)
         self.progress = Progress() if wishes.progress else None
-        earlier, checkpoint, name = None, None, wishes.name or ""
-        if wishes.folder is not None:
-            self._folder = folder = Folder(wishes.folder)
-            self._shelf = Shelf(folder.path / formats.CHECKPOINTS)
-            try:
-                earlier, checkpoint = self._find_earlier(folder, self._shelf, wishes.resume, config)
-            except OSError as error:
-                raise UsageError(
-                    f"The run in {folder.path} cannot be opened: {error}. Mend that, and start again."
-                ) from None
-            name = name or (earlier or {}).get("name") or folder.path.name
-        fresh = {"id": os.environ.get("RUN_UUID") or str(uuid.uuid4()), "name": name, "comment": "", "state": ""}
-        document: dict[str, Any] = fresh | {"config": None, "settings": {}, "attempts": []} | (earlier or {})
-        if checkpoint and (changes := outline.differences(_flat(document["config"]), _flat(config))):
-            self._context.notices.once("config", printable(f"the config has changed: {changes}"))
-        document |= {"name": name, "comment": wishes.comment or document["comment"]}
-        self._journal = Journal(self._folder, document | {"config": config, "settings": self._settings}, trackers)
+        if wishes.folder is None:
+            document, checkpoint = new_run(wishes, self._settings), None
+        else:
+            self._folder = Folder(wishes.folder)
+            self._shelf = Shelf(self._folder.path / formats.CHECKPOINTS)
+            document, checkpoint = open_run(self._folder, self._shelf, wishes, self._settings)
+        self._journal = Journal(self._folder, document, trackers)
         if self._shelf is not None:
             self._saver = Saver(self._context, self._journal, self._shelf, wishes.policy)
             if checkpoint:
@@ -115,21 +87,6 @@ class Record:
         extends = checkpoint is not None and self._journal.has_finished_at(checkpoint.contents["step"])
         terms = {"forced": wishes.resume == "force", "extends": extends}
         return self._folder is not None, document["state"] == "finished", checkpoint, terms
-
-    def _find_earlier(
-        self, folder: Folder, shelf: Shelf, resume: str, config: Any
-    ) -> tuple[dict[str, Any] | None, Checkpoint | None]:
-        earlier = None if resume == "never" else folder.read_run()
-        checkpoint = None if resume == "never" else shelf.newest(earlier["id"] if earlier else None)
-        if checkpoint is not None and earlier is None:
-            folder.set_aside(f"a damaged {formats.RUN}", formats.RUN)
-            earlier = {"id": checkpoint.contents["run"], "config": config}
-        # An attempt that ended before its first checkpoint is simply made again.
-        same = earlier and (earlier.get("config"), earlier.get("settings")) == (config, self._settings)
-        if checkpoint is None and not (earlier and same and earlier["state"] != "finished" and not shelf.has_damage):
-            folder.set_run_aside(has_checkpoints=not shelf.is_empty)
-            earlier = None
-        return earlier, checkpoint
 
     def begin(self) -> None:
         """The run is going to train. Up to here, its folder has stayed as it was."""
@@ -268,9 +225,3 @@ class Record:
                 steps.callback(saver.close)
                 with contextlib.suppress(AbreastError):  # It would hide the first error.
                     saver.rescue()
-
-
-def _flat(config: Any, prefix: str = "") -> dict[str, str]:
-    if not isinstance(config, dict):
-        return {prefix.rstrip(".") or "it": repr(config)[:80]}
-    return {name: text for key, value in config.items() for name, text in _flat(value, f"{prefix}{key}.").items()}

@@ -174,7 +174,7 @@ class Saver:
         current = {thing for thing in objects.values() if isinstance(thing, Optimizer)}
         self._ever_attached |= current
         replaced = set(self._ever_attached) - current  # They may not have been collected yet.
-        if what := outline.left_out(objects, set(context.guard._known) - replaced):
+        if what := outline.left_out(objects, set(context.guard.optimizers) - replaced):
             advice = "is not attached, so a resumed run would start it afresh; pass it to run.attach"
             context.notices.once("unattached", f"{what} {advice}")
 

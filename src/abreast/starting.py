@@ -9,7 +9,8 @@ import torch
 from abreast.context import Context
 from abreast.device import PRECISIONS, choose_device, reseed, thread_count
 from abreast.errors import UsageError, require_integer
-from abreast.record import RESUME_CHOICES, Record, Wishes
+from abreast.opening import RESUME_CHOICES, Wishes
+from abreast.record import Record
 from abreast.run import Run
 from abreast.saving import Policy
 from abreast.seeds import derive
@@ -89,6 +90,8 @@ def start(
         cleanup.push(lambda _kind, error, _traceback: context.close(error))
         cleanup.push(lambda _kind, error, _traceback: record.close(error))
         cleanup.enter_context(thread_count(threads))
+        if exact:  # TorchScript changes its kernels after a number of calls, which each worker reaches at its own time.
+            cleanup.enter_context(torch.jit.optimized_execution(False))
         context.transport.require_same(
             "abreast.start",
             settings | {"layer_stats": layer_stats},

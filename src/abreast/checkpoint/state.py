@@ -68,6 +68,12 @@ def restore(thing: Any, node: Any, tensors: Tensors, device: torch.device) -> No
 
 
 def _restore_module(module: nn.Module, saved: dict[str, Any]) -> None:
+    parts = {plain_name(prefix): part for prefix, part in module.named_modules()}
+    known = set(map(plain_name, module.state_dict()))
+    for name in (name for name in saved if name not in known):  # The script registered these while it trained.
+        prefix, _, key = name.rpartition(".")
+        if prefix in parts and isinstance(saved[name], torch.Tensor) and not hasattr(parts[prefix], key):
+            parts[prefix].register_buffer(key, None)
     for prefix, part in module.named_modules():
         for key in list(part._buffers.keys()):  # A scripted module's cannot be iterated over.
             _resize_buffer(part, key, saved.get(plain_name(f"{prefix}.{key}".lstrip("."))))
