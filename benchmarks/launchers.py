@@ -8,9 +8,11 @@ The two take turns. Memory is the proportional set size (PSS) of all processes, 
 import argparse
 import contextlib
 import json
+import math
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from itertools import pairwise
 from pathlib import Path
@@ -93,17 +95,22 @@ def mnist(out, data):
     print(f"  accuracy {accuracy:.2%} against {their_accuracy:.2%}; the largest difference in a weight is {apart:.1g}")
 
 
-def failures(out, _):
+def failures(out, _, patience=30):
     def until_told(launcher, fault):
+        """Infinite, if the job had to be ended."""
         with job(launcher, 2, "faulty", out, "--fault", fault) as process:
+            (alarm := threading.Timer(patience, process.terminate)).start()
             lines = [(time.time(), line) for line in process.stderr]
             process.wait()
-        told = next(when for when, line in lines if line.startswith(("abreast: ", "Root Cause")))
-        return told - float((out / "fault").read_text())
+            in_time = not alarm.finished.is_set()
+            alarm.cancel()
+        told = (when for when, line in lines if in_time and line.startswith(("abreast: ", "Root Cause")))
+        return next(told, math.inf) - float((out / "fault").read_text())
 
     for fault in ("exception", "kill", "shape"):
-        seconds = turns(LAUNCHERS, 3, lambda launcher, fault=fault: until_told(launcher, fault))
-        show(f"From a fault ({fault}) to the launcher's report", seconds, "s")
+        print(f"\nFrom a fault ({fault}) to the launcher's report, in 3 rounds")
+        for name, own in turns(LAUNCHERS, 3, lambda launcher, fault=fault: until_told(launcher, fault)).items():
+            print(f"  {name:9}" + ", ".join(f"{one:.2f} s" if one < math.inf else "hung" for one in own))
 
 
 def restarts(out, _, kills=50):

@@ -8,6 +8,7 @@ from jobs import launch
 
 import abreast
 from abreast.cli import config_file
+from abreast.recipes import code
 from abreast.recipes.toy import Config
 
 
@@ -46,3 +47,11 @@ def test_a_mistake_names_itself(text, words):
     with pytest.raises(abreast.UsageError, match=r"^c\.toml: ") as caught:
         config_file.load("c.toml", Config)
     assert words in str(caught.value)
+
+
+def test_a_preset_lies_between_the_defaults_and_the_file():
+    Path("c.toml").write_text("preset = 'reference'\nlayers = 2\ndata = ['/a', '/b']")
+    config = config_file.load("c.toml", code.Config, code.PRESETS)
+    assert (config.width, config.layers, config.data) == (512, 2, (Path("/a"), Path("/b")))
+    config = config_file.load("c.toml", code.Config, code.PRESETS, "long")
+    assert (config.preset, config.width, config.layers) == ("long", code.PRESETS["long"]["width"], 2)

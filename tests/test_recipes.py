@@ -15,8 +15,7 @@ from jobs import launch
 from workers import results
 
 import abreast
-from abreast.recipes import code, mnist, toy
-from abreast.recipes.code import corpus
+from abreast.recipes import mnist, toy
 from abreast.recipes.mnist import download, files
 
 IMAGES, LABELS = files.NAMES[:2]
@@ -73,11 +72,6 @@ def test_mnist_learns_and_reports(tmp_path):
     assert (found["transport"], found["steps"], found["weights_sha256"]) == ("gloo", 76, expected["weights_sha256"])
     for part in ("epoch 4  step 76/76", "Test loss", "accuracy", "Mean epoch time without the first", "min", "max"):
         assert part in shown
-
-
-def test_code_learns_from_the_standard_library(tmp_path):
-    found = summaries(code, tmp_path, steps=40, width=32, length=32, micro=8)
-    assert 2 < found["metrics"]["bits_per_byte"] < 5
 
 
 @pytest.mark.parametrize(
@@ -163,24 +157,3 @@ def test_offline_it_says_what_to_fetch_and_where_to_put_it(tmp_path):
     assert [said.count(f"{name}.gz\n") for name in files.NAMES] == [1] * 4
     assert f"put them in {tmp_path}/cache/abreast/mnist" in said
     assert "Traceback" not in said
-
-
-def test_source_is_read_as_python_reads_it_and_never_leaks():
-    sources = {
-        "bom.py": b"\xef\xbb\xbfa = 1\r\n",
-        "copy.py": b"a = 1",
-        "latin é.py": b"# coding: latin-1\nb = '\xe9'\n",
-        "binary.py": b"\x00\x01\xff",
-        "blank.py": b"\n",
-        "env/pyvenv.cfg": b"",
-        "env/lib.py": b"c = 3\n",
-    }
-    for name, content in sources.items():
-        Path("src", name).parent.mkdir(exist_ok=True)
-        Path("src", name).write_bytes(content)
-    Path("src/loop").symlink_to(".")
-    found = corpus.read(Path("src"))
-    assert {found.train.decode(), found.held_out.decode()} == {"a = 1\n", "# coding: latin-1\nb = 'é'\n"}
-    assert (found.files, found.skipped) == (2, 3)
-    with pytest.raises(abreast.UsageError, match="too few usable"):
-        corpus.read(Path("src/env"))

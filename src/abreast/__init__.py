@@ -8,16 +8,31 @@ from abreast.errors import AbreastError, MismatchError, UsageError, WorkerError
 if TYPE_CHECKING:
     from abreast.batch import Batch
     from abreast.launch.spawning import spawn
+    from abreast.loading import Saved, load
     from abreast.run import Run
     from abreast.starting import start
     from abreast.tracking.tracker import Tracker
 
-__all__ = ["AbreastError", "Batch", "MismatchError", "Run", "Tracker", "UsageError", "WorkerError", "spawn", "start"]
+__all__ = [
+    "AbreastError",
+    "Batch",
+    "MismatchError",
+    "Run",
+    "Saved",
+    "Tracker",
+    "UsageError",
+    "WorkerError",
+    "load",
+    "spawn",
+    "start",
+]
 
 # Imported at first use, because torch takes seconds to load and `abreast --help` does not need it.
 _HOMES = {
     "Batch": "batch",
     "Run": "run",
+    "Saved": "loading",
+    "load": "loading",
     "spawn": "launch.spawning",
     "start": "starting",
     "Tracker": "tracking.tracker",

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from abreast.checkpoint.snapshot import File
-from abreast.errors import cannot_write, notify, refuse_newer
+from abreast.errors import cannot_write, notify, printable, refuse_newer
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -53,8 +53,26 @@ class Shelf:
                     _verify(checkpoint)
                     return checkpoint
             except DamageError as damage:
-                notify(f"the checkpoint {path} is damaged and is passed over: {damage}")
+                _pass_over(path, damage)
                 self._damaged.append(path)
+        return None
+
+    def for_use(self, run_id: str | None, *, best: bool) -> Checkpoint | None:
+        """The latest whole one, also if it has only weights. With `best`, the best one comes first."""
+        own = []
+        for path in [*self.path.glob(FINAL), *self._listed()]:
+            try:
+                if run_id in (None, (checkpoint := _open(path)).contents["run"]):
+                    own.append(checkpoint)
+            except DamageError as damage:
+                _pass_over(path, damage)
+        bests = [checkpoint for checkpoint in own if checkpoint.contents["is_best"]][:1] if best else []
+        for checkpoint in [*bests, *(checkpoint for checkpoint in own if checkpoint not in bests)]:
+            try:
+                _verify(checkpoint)
+                return checkpoint
+            except DamageError as damage:
+                _pass_over(checkpoint.path, damage)
         return None
 
     @property
@@ -130,6 +148,16 @@ def _free(path: Path) -> Path:
     taken = [other.name.removeprefix(path.name) for other in path.parent.glob(f"{path.name}*")]
     numbers = [int(suffix[1:] or 1) for suffix in taken if re.fullmatch(r"(\.\d+)?", suffix)]
     return path.with_name(f"{path.name}.{max(numbers) + 1}") if numbers else path
+
+
+def open_whole(path: Path) -> Checkpoint:
+    _verify(checkpoint := _open(path))
+    return checkpoint
+
+
+def _pass_over(path: Path, damage: DamageError) -> None:
+    if path.exists():  # Else a live run has just removed it.
+        notify(printable(f"the checkpoint {path} is damaged and is passed over: {damage}"))
 
 
 def _open(path: Path) -> Checkpoint:

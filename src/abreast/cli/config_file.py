@@ -7,7 +7,7 @@ import re
 import tomllib
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,22 +23,35 @@ _WORDS = {
 }
 
 
-def load(path: str, config_class: Any) -> Any:
+def load(
+    path: str | None,
+    config_class: Any,
+    presets: Mapping[str, Mapping[str, Any]] | None = None,
+    preset: str | None = None,
+) -> Any:
+    """The class's defaults, then a preset's, then the file's. `preset` overrides the one that the file names."""
+    try:
+        values = _options(path, config_class) if path else {}
+        if presets and (preset := preset or values.get("preset")) in presets:
+            values = {**presets[preset], **values, "preset": preset}
+        return config_class(**values)
+    except UsageError as error:
+        raise UsageError(printable(f"{path}: {error}")) from None
+
+
+def _options(path: str, config_class: Any) -> dict[str, Any]:
     """Keys are spelt as the flags are, or with underscores. Paths count from the working directory."""
     hints = typing.get_type_hints(config_class)
     kinds = {field.name: hints[field.name] for field in dataclasses.fields(config_class)}
     values: dict[str, Any] = {}
-    try:
-        for key, value in _parse(path).items():
-            name = key.replace("-", "_")
-            if name not in kinds:
-                raise UsageError(_unknown(key, value, kinds))
-            if name in values:
-                raise UsageError(f"{name} is set twice, in two spellings. Remove one.")
-            values[name] = _checked(key, value, kinds[name])
-        return config_class(**values)
-    except UsageError as error:
-        raise UsageError(printable(f"{path}: {error}")) from None
+    for key, value in _parse(path).items():
+        name = key.replace("-", "_")
+        if name not in kinds:
+            raise UsageError(_unknown(key, value, kinds))
+        if name in values:
+            raise UsageError(f"{name} is set twice, in two spellings. Remove one.")
+        values[name] = _checked(key, value, kinds[name])
+    return values
 
 
 def _parse(path: str) -> dict[str, Any]:
@@ -77,6 +90,9 @@ def _unknown(key: str, value: Any, names: Iterable[str]) -> str:
 def _checked(key: str, value: Any, kind: Any) -> Any:
     if typing.get_origin(kind) in (types.UnionType, typing.Union):  # TOML has no None: the key is left out.
         kind = next(member for member in typing.get_args(kind) if member is not types.NoneType)
+    if typing.get_origin(kind) is tuple:
+        items = value if isinstance(value, list) else [value]
+        return tuple(_checked(key, item, typing.get_args(kind)[0]) for item in items)
     if typing.get_origin(kind) is Literal:
         if value in (choices := typing.get_args(kind)):
             return value

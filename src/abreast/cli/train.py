@@ -7,7 +7,7 @@ from importlib import import_module
 _RECIPES = {
     "toy": "a two-layer regression on generated data, in seconds",
     "mnist": "a small convolutional network on MNIST or Fashion-MNIST",
-    "code": "a byte-level language model of Python source",
+    "code": "a language model of Python source, for `abreast complete`",
 }
 
 
@@ -43,8 +43,17 @@ def _train(arguments: argparse.Namespace, options: list[str]) -> None:
     job.share_cores(workers)
     recipe = import_module(f"abreast.recipes.{arguments.recipe}")
     description = f"Train {_RECIPES[arguments.recipe]}. Add -n N for N workers, and --config FILE for options in TOML."
-    defaults = config_file.load(arguments.config, recipe.Config) if arguments.config else None
+    presets = getattr(recipe, "PRESETS", {})
+    defaults = config_file.load(arguments.config, recipe.Config, presets, _preset(options) if presets else None)
     config = tyro.cli(
         recipe.Config, args=options, default=defaults, prog=f"abreast train {arguments.recipe}", description=description
     )
     job.launch(partial(recipe.train, config), Settings(workers))
+
+
+def _preset(options: list[str]) -> str | None:
+    """It has to be known before the other flags are parsed, since it gives their defaults."""
+    parser = argparse.ArgumentParser("abreast train", add_help=False, allow_abbrev=False)
+    parser.add_argument("--preset")
+    name: str | None = parser.parse_known_args(options)[0].preset
+    return name

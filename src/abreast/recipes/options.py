@@ -32,6 +32,8 @@ class Options:
     """auto, cpu or cuda."""
     cuda: bool = True
     """--no-cuda is the same as --device cpu."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """bfloat16 is faster on a GPU, and on a processor that has instructions for it."""
     backend: Literal["auto", "shm", "gloo", "nccl"] = "auto"
     """How workers communicate. All give the same bits."""
 
@@ -55,6 +57,11 @@ class Options:
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise abreast.UsageError(f"--{name.replace('_', '-')} is {value}. Pass a number above 0.")
 
+    def require_fraction(self, *names: str) -> None:
+        for name in names:
+            if not 0 <= (value := getattr(self, name)) < 1:
+                raise abreast.UsageError(f"--{name.replace('_', '-')} is {value}. Pass a number from 0 to below 1.")
+
     def __post_init__(self) -> None:
         self.require_positive("epochs", "steps", "batch_size", "micro", "lr", "log_interval")
         self.require_positive("save_every", "save_minutes", "keep", "layer_stats")
@@ -68,6 +75,7 @@ class Options:
             seed=self.seed,
             config=self,
             device=self.device if self.cuda else "cpu",
+            precision=self.precision,
             save_every=self.save_every,
             save_minutes=self.save_minutes,
             keep=self.keep,

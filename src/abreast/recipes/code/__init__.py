@@ -1,3 +1,4 @@
-from abreast.recipes.code.training import Config, train
+from abreast.recipes.code.config import PRESETS, Config
+from abreast.recipes.code.training import train
 
-__all__ = ["Config", "train"]
+__all__ = ["PRESETS", "Config", "train"]

@@ -1,96 +1,75 @@
-"""A byte-level language model of Python source."""
+"""Trains a language model of Python source."""
 
 import math
-from dataclasses import dataclass
-from pathlib import Path
+import shlex
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import Subset
 
-from abreast.recipes.code import corpus
-from abreast.recipes.options import Options
+import abreast
+from abreast.recipes.code import models
+from abreast.recipes.code.completer import Completer
+from abreast.recipes.code.config import Config
+from abreast.recipes.code.corpus import PADDING, Windows
+from abreast.recipes.code.preparing import prepare
+from abreast.recipes.code.schedules import optimizer_and_schedule
+from abreast.recipes.code.tokens import Tokenizer
 
-_PROMPT = b"def train("
-_TEST_WINDOWS = 1024
-
-
-@dataclass(kw_only=True)
-class Config(Options):
-    data: Path | None = None
-    """A folder of Python source. Without it, this interpreter's standard library."""
-    out: Path = Path("runs/code")
-    epochs: int | None = None
-    steps: int | None = None
-    """Stop after this many updates. With neither this nor --epochs, 400."""
-    batch_size: int = 32
-    micro: int = 16
-    lr: float = 0.01
-    length: int = 128
-    """Bytes in a sample."""
-    width: int = 256
-    """The size of the LSTM's state."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_positive("length", "width")
-
-
-class ByteModel(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(256, 64)
-        self.lstm = nn.LSTM(64, width, batch_first=True)
-        self.head = nn.Linear(width, 256)
-
-    def forward(self, text: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self.head(self.lstm(self.embedding(text.long()))[0])
-        return logits
-
-    def losses(self, windows: torch.Tensor) -> torch.Tensor:
-        return F.cross_entropy(self(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten().long(), reduction="none")
-
-    @torch.no_grad()
-    def sample(self, prompt: bytes, length: int) -> str:
-        text = torch.tensor([list(prompt)], device=self.head.weight.device)
-        for _ in range(length):
-            text = torch.cat([text, (self(text)[:, -1] / 0.5).softmax(-1).multinomial(1)], dim=1)
-        decoded = bytes(text[0].tolist()).decode(errors="replace")
-        return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in decoded)
+_PROMPT = "def train("
+_SAMPLE_TOKENS = 25
 
 
 def train(config: Config) -> None:
-    with config.start() as run:
-        source = run.once(lambda: corpus.read(config.data))
-        train_set = corpus.windows(source.train, config.length)
-        test_set = corpus.windows(source.held_out, config.length)
-        test_set = test_set[:: math.ceil(len(test_set) / _TEST_WINDOWS)]
-        if run.rank == 0:
-            print(f"{len(source.train):,} bytes to train on, from {source.files:,} files ({source.skipped:,} skipped)")
-
-        in_epochs = config.epochs and config.epochs * math.ceil(len(train_set) / config.batch_size)
-        steps = min(filter(None, [in_epochs, config.steps]), default=400)
-        model = ByteModel(config.width).to(run.device)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=config.lr, fused=True)
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: min((t + 1) / 10, 1, 2 * (1 - t / steps)))
+    with config.start(minimize="bits_per_byte") as run:
+        tokenizer, train_set, held_out = prepare(run, config)
+        steps = config.total_steps(math.ceil(len(train_set) / config.batch_size))
+        model = models.build(config, len(tokenizer.pieces)).to(run.device)
+        optimizer, schedule = optimizer_and_schedule(config, model, steps)
         run.attach(model=model, optimizer=optimizer, schedule=schedule)
 
         for batch in run.batches(train_set, size=config.batch_size, micro=config.micro, steps=steps):
-            for windows in batch:
-                losses = model.losses(windows)
-                batch.backward(losses.mean(), weight=len(losses))
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            is_logged = batch.step % config.log_interval == 0
+            for inputs, targets in batch:
+                logits, targets = model(inputs)[0].flatten(0, 1), targets.flatten()
+                count = (targets != PADDING).sum()
+                batch.backward(F.cross_entropy(logits, targets, ignore_index=PADDING), weight=count)
+                if is_logged:
+                    batch.add(weight=count, accuracy=(logits.argmax(1) == targets).sum() / count)
+            norm = nn.utils.clip_grad_norm_(model.parameters(), config.clip)
+            if is_logged:
+                run.log(**batch.means, lr=schedule.get_last_lr()[0], gradient_norm=norm)
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
-            if batch.step % config.log_interval == 0:
-                run.log(**batch.means)
+            if run.step % config.test_interval == 0 or run.step == steps:
+                run.log(**_test(run, config, model, tokenizer, held_out))
 
-        result = run.evaluate(
-            test_set, lambda windows: {"bits_per_byte": model.losses(windows) / math.log(2)}, micro=64
-        )
-        sample = model.sample(_PROMPT, 160)
-        run.log(**result, sample=sample)
         if run.rank == 0:
-            print(f"Held-out files: {result['bits_per_byte']:.3f} bits per byte. A sample:\n")
-            print(sample, end="\n\n")
+            print(f"Held-out files: {run.metrics['bits_per_byte']:.3f} bits per byte")
+            print(f"Try it: abreast complete {shlex.quote(str(config.out))} {shlex.quote(_PROMPT)}")
+
+
+def _test(
+    run: abreast.Run, config: Config, model: nn.Module, tokenizer: Tokenizer, held_out: Windows
+) -> dict[str, Any]:
+    sizes = torch.tensor(list(map(len, tokenizer.pieces)), device=run.device)
+
+    def score(micro_batch: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        logits, targets = model(micro_batch[0])[0].flatten(0, 1), micro_batch[1].flatten()
+        losses, real = F.cross_entropy(logits, targets, ignore_index=PADDING, reduction="none"), targets != PADDING
+        return {"loss": losses[real], "right": (logits.max(1).indices == targets)[real], "bytes": sizes[targets[real]]}
+
+    def sample(prompts: list[str]) -> list[str]:
+        return [_PROMPT + Completer(model, tokenizer, config.length).greedy(prompts[0], _SAMPLE_TOKENS)]
+
+    spaced = range(0, len(held_out), math.ceil(len(held_out.stream) / config.test_tokens))
+    means = run.evaluate(Subset(held_out, spaced), score, micro=config.micro)  # type: ignore[arg-type]
+    return {
+        "bits_per_byte": means["loss"] / math.log(2) / means["bytes"],
+        "test_loss": means["loss"],
+        "test_accuracy": means["right"],
+        "sample": run.predict([_PROMPT], sample, micro=1, collate=list)[0],
+    }

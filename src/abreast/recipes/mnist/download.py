@@ -9,6 +9,7 @@ import zlib
 from pathlib import Path
 
 import abreast
+from abreast.recipes.cache import cache_folder
 from abreast.recipes.mnist import files, idx
 
 MIRRORS = ("https://ossci-datasets.s3.amazonaws.com/mnist/", "https://storage.googleapis.com/cvdf-datasets/mnist/")
@@ -25,7 +26,7 @@ _MAX_BYTES = 64 << 20
 
 def fetch() -> Path:
     """The folder that holds the four verified files."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "abreast" / "mnist"
+    folder = cache_folder("mnist")
     mirrors = [url.rstrip("/") + "/"] if (url := os.environ.get("ABREAST_MNIST_URL")) else list(MIRRORS)
     missing = [name for name in files.NAMES if not _is_cached(folder, name)]
     problems = []

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import abreast
 from abreast.recipes.mnist import download, files
 from abreast.recipes.options import Options
 
@@ -32,8 +31,7 @@ class Config(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive("test_batch_size")
-        if not 0 <= self.momentum < 1:
-            raise abreast.UsageError(f"--momentum is {self.momentum}. Pass a number from 0 to below 1.")
+        self.require_fraction("momentum")
 
 
 def network() -> nn.Sequential:

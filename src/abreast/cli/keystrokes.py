@@ -1,0 +1,72 @@
+"""`abreast keystrokes`."""
+
+import argparse
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from abreast.errors import UsageError, notify
+
+
+def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "keystrokes",
+        help="measure how many keys a run of the code recipe saves",
+        description="Simulate typing a run's held-out files. A suggestion runs to the next word boundary. "
+        "One that is exactly right costs one key; otherwise one character is typed.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder for its best checkpoint, or a checkpoint")
+    parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="folders or files to type instead")
+    parser.add_argument("-n", "--workers", default="auto", metavar="N", help="a number, cpu, gpu or auto (default)")
+    amount = parser.add_mutually_exclusive_group()
+    amount.add_argument(
+        "--characters",
+        type=int,
+        default=50_000,
+        metavar="N",
+        help="type about this many, evenly spaced (default: 50000)",
+    )
+    amount.add_argument("--all", action="store_true", help="type every character")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.set_defaults(command=_keystrokes)
+
+
+def _keystrokes(arguments: argparse.Namespace, rest: list[str]) -> None:
+    from abreast.launch import job
+    from abreast.launch.settings import Settings
+    from abreast.launch.workforce import count_workers
+
+    if unknown := [word for word in rest if word.startswith("-")]:
+        raise UsageError(f"{unknown[0]!r} is not an option of `abreast keystrokes`. See `abreast keystrokes --help`.")
+    if arguments.characters < 1:
+        raise UsageError(f"--characters is {arguments.characters}. Pass a number above 0, or --all.")
+    arguments.paths += map(Path, rest)  # argparse leaves over those that follow an option.
+    workers = count_workers(arguments.workers)
+    job.share_cores(workers)
+    job.launch(partial(_type, arguments), Settings(workers))
+
+
+def _type(arguments: argparse.Namespace) -> None:
+    from abreast import start
+    from abreast.recipes.code import keystrokes, sources
+    from abreast.recipes.code.trained import Trained
+
+    with start() as run:
+        trained = Trained(run.once(lambda: Trained(arguments.run).checkpoint))
+        files, gone = run.once(
+            lambda: (sources.scan(arguments.paths).found, 0) if arguments.paths else trained.held_out()
+        )
+        if gone and run.rank == 0:
+            notify(f"{gone:,} of the held-out files have changed or gone, and are left out")
+        characters, keys = trained.type(
+            run, keystrokes.passages(files, None if arguments.all else arguments.characters)
+        )
+        if run.rank == 0:
+            _show({"keystrokes_saved": 1 - keys / characters, "keys": keys, "characters": characters}, arguments.json)
+
+
+def _show(result: dict[str, Any], as_json: bool) -> None:
+    words = "{keystrokes_saved:.1%} of keystrokes saved: {keys:,} keys for {characters:,} characters"
+    print(json.dumps(result) if as_json else words.format(**result))

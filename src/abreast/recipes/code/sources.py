@@ -1,0 +1,103 @@
+"""The distinct files of a corpus, split into those to train on and those held out.
+
+Both the order and the split follow a hash of each file's text. So names, copies and the order of
+folders do not matter, and a file keeps its side when others come or go.
+"""
+
+import contextlib
+import hashlib
+import os
+import sysconfig
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import abreast
+from abreast.recipes.code import files
+
+MAX_FILES = 1_000_000
+MAX_BYTES = 16 << 30
+_HELD_OUT_BELOW = f"{(1 << 32) // 20:08x}"
+_STANDARD_TESTS = ("test", "tests", "idle_test")
+
+
+class Source(NamedTuple):
+    digest: str
+    path: str
+    nbytes: int
+
+    def read(self) -> str:
+        with contextlib.suppress(files.UnusableError):
+            if _digest((text := files.read(self.path)).encode()) == self.digest:
+                return text
+        raise abreast.UsageError(f"{self.path!r} changed while the corpus was being read. Run the command again.")
+
+
+@dataclass
+class Sources:
+    found: list[Source]
+    """In the order of their digests."""
+    skipped: Counter[str]
+    place: str
+
+    def split(self) -> tuple[list[Source], list[Source]]:
+        """About one file in twenty is held out, and at least one is on each side."""
+        if len(self.found) < 2:
+            raise abreast.UsageError(
+                f"There is too little source to split in {self.place}: {self.describe()}. "
+                "Give --data at least two different files: one to train on, and one to hold out."
+            )
+        held_out = sum(source.digest < _HELD_OUT_BELOW for source in self.found)
+        held_out = min(max(1, held_out), len(self.found) - 1)
+        return self.found[held_out:], self.found[:held_out]
+
+    def describe(self) -> str:
+        skipped = ", ".join(f"{count:,} {kind}" for kind, count in sorted(self.skipped.items()))
+        count = f"{len(self.found):,} usable file" + ("" if len(self.found) == 1 else "s")
+        return count + (f" (skipped: {skipped})" if skipped else "")
+
+
+def scan(roots: Sequence[Path]) -> Sources:
+    """With no roots, this interpreter's standard library without its tests. No text is kept in memory."""
+    place = ", ".join(repr(os.fspath(root)) for root in roots) or "the standard library"
+    distinct: dict[str, Source] = {}
+    skipped: Counter[str] = Counter()
+    for path in sorted(_paths(roots, place)):
+        try:
+            content = files.read(path).encode()
+        except files.UnusableError as kind:
+            skipped[str(kind)] += 1
+            continue
+        if (digest := _digest(content)) in distinct:
+            skipped["duplicate"] += 1
+        else:
+            distinct[digest] = Source(digest, os.path.abspath(path), len(content))
+    sources = Sources(sorted(distinct.values()), skipped, place)
+    if not distinct:
+        raise abreast.UsageError(
+            f"There is no Python source in {place}: {sources.describe()}. Name a folder with .py files, or the files "
+            "themselves. Virtual environments and site-packages are left out unless they are named."
+        )
+    return sources
+
+
+def _paths(roots: Sequence[Path], place: str) -> list[str]:
+    """Sizes are added up before anything is read, so that too much is refused quickly."""
+    if missing := [root for root in roots if not os.path.exists(root)]:
+        raise abreast.UsageError(f"{os.fspath(missing[0])!r} does not exist. Name folders or files of Python source.")
+    paths, nbytes = [], 0
+    for path in files.find(roots) if roots else files.find([Path(sysconfig.get_path("stdlib"))], _STANDARD_TESTS):
+        paths.append(path)
+        with contextlib.suppress(OSError):
+            nbytes += size if (size := os.path.getsize(path)) <= files.MAX_FILE_BYTES else 0
+        if len(paths) > MAX_FILES or nbytes > MAX_BYTES:
+            raise abreast.UsageError(
+                f"The source in {place} is over the limit of {MAX_FILES:,} files or {MAX_BYTES >> 30} GiB. Name a part."
+            )
+    return paths
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]

@@ -1,0 +1,64 @@
+"""A run of the recipe, opened for use."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import torch
+
+import abreast
+from abreast.recipes.code import keystrokes, models, sources
+from abreast.recipes.code.completer import Completer
+from abreast.recipes.code.config import Config
+from abreast.recipes.code.tokens import Tokenizer
+
+_CONTEXT_CHARACTERS_A_TOKEN = 8
+
+
+class Trained:
+    def __init__(self, folder: Path) -> None:
+        saved = abreast.load(folder, best=True)
+        if not isinstance(saved.config, dict) or not {"model", "corpus"} <= saved.keys():
+            raise abreast.UsageError(
+                f"{os.fspath(folder)!r} is not a run of the code recipe. Make one with `abreast train code`."
+            )
+        names = {field.name for field in dataclasses.fields(Config)}
+        self.config = Config(**{name: value for name, value in saved.config.items() if name in names})
+        self.tokenizer = Tokenizer(saved["corpus"]["tokenizer"])
+        self.model = models.build(self.config, len(self.tokenizer.pieces)).eval()
+        try:
+            self.model.load_state_dict(saved["model"])
+        except RuntimeError:
+            raise abreast.UsageError(
+                f"The weights in {os.fspath(saved.path)!r} do not fit the run's latest config. "
+                "Name a checkpoint that was taken after the model was changed."
+            ) from None
+        self.checkpoint = saved.path
+        self._saved = saved
+
+    def completer(self, device: torch.device | str = "cpu") -> Completer:
+        return Completer(self.model.to(device), self.tokenizer, self.config.length)
+
+    def held_out(self) -> tuple[list[sources.Source], int]:
+        """The held-out files that are still as they were, and the number of the others."""
+        digests = set(self._saved["corpus"]["held_out"])
+        remedy = "Name the files to type after the run's folder."
+        try:
+            found = [source for source in sources.scan(self.config.data).found if source.digest in digests]
+        except abreast.UsageError as error:
+            raise abreast.UsageError(f"The run's corpus cannot be read here. {error}") from None
+        if not found:
+            raise abreast.UsageError(f"The run's held-out files have all changed or gone. {remedy}")
+        return found, len(digests) - len(found)
+
+    def type(self, run: abreast.Run, passages: list[keystrokes.Passage]) -> tuple[int, int]:
+        """The characters in the passages, and the keys that they take."""
+
+        def count(some: list[keystrokes.Passage]) -> torch.Tensor:
+            before, text = some[0].read()
+            context = before[-_CONTEXT_CHARACTERS_A_TOKEN * self.config.length :]
+            # A completer of its own, since remembered states change the last bits, and so a close choice.
+            return torch.tensor([[len(text), keystrokes.count_keys(self.completer(run.device), context, text)]])
+
+        characters, keys = run.predict(passages, count, micro=1, collate=list).sum(0).tolist()
+        return characters, keys
