@@ -6,7 +6,8 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/abreast/transport/kernel/
 .PHONY: demo test lint benchmark endurance
 
 demo: $(VENV)/.installed
-	$(BIN)/abreast train code -n 2 --resume never
+	$(BIN)/abreast train code -n 2 --steps 350 --test-interval 175 --out runs/demo --resume never
+	$(BIN)/abreast complete runs/demo 'def __init__(se'
 
 test: $(VENV)/.installed-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -18,13 +19,16 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.installed-benchmark
-	$(BIN)/abreast run -n 2 --keep-gloo benchmarks/step.py
-	$(BIN)/abreast run -n 4 --keep-gloo benchmarks/step.py
+	$(BIN)/abreast run -n 2 --keep-gloo benchmarks/peers.py
+	$(BIN)/abreast run -n 4 --keep-gloo benchmarks/peers.py --loads linear mnist --rounds 7
+	$(BIN)/abreast run -n 2 --keep-gloo benchmarks/exactness.py
+	$(BIN)/python benchmarks/sharding.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/mpiexec -n 2 $(BIN)/python benchmarks/all_reduce.py
 	$(BIN)/python benchmarks/launchers.py $(if $(MNIST),--data "$(MNIST)")
 	$(BIN)/python benchmarks/records.py
 	$(BIN)/python benchmarks/report.py
+	$(BIN)/python benchmarks/corpus.py
 
 endurance: $(VENV)/.installed
 	$(BIN)/abreast run -n 3 --hang-timeout 60 benchmarks/stress.py

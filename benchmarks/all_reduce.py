@@ -3,7 +3,8 @@
     mpiexec -n 2 python benchmarks/all_reduce.py
 
 It needs the `benchmark` extra. All three live in the same processes and take turns. The first two
-are called through `dist.all_reduce`, and MPICH in place through mpi4py on the same memory.
+are called through `dist.all_reduce`, and MPICH in place through mpi4py on the same memory. The library's own
+reduction of gradients is shown too: those lie in shared memory already.
 """
 
 import argparse
@@ -17,6 +18,8 @@ from figures import spread, turns
 from mpi4py import MPI
 
 import abreast.backend  # noqa: F401
+from abreast.plan import make_plan
+from abreast.transport import Span, connect, find_place
 
 # Bytes, and calls in a turn.
 SIZES = {"4 B": (4, 300), "87 KB": (87_360, 100), "1 MB": (1 << 20, 40), "8 MB": (8 << 20, 10), "64 MB": (64 << 20, 3)}
@@ -33,11 +36,14 @@ def time_turn(call, calls):
     return WORLD.allreduce(time.perf_counter() - began, MPI.MAX) / calls * 1e6
 
 
-def measure(name, gloo, rounds):
+def measure(name, gloo, transport, rounds):
     nbytes, calls = SIZES[name]
     tensor = torch.zeros(nbytes // 4)
     array = tensor.numpy()
+    transport.allocate(nbytes, [1] * WORLD.size, tensor.device)
+    plan, spans = make_plan(WORLD.size, WORLD.size), [Span(torch.float32, 0, nbytes)]
     contenders = {
+        "gradients": lambda: transport.reduce(plan, spans, 0.5),
         "abreast": lambda: dist.all_reduce(tensor),
         "Gloo": lambda: dist.all_reduce(tensor, group=gloo),
         "MPICH": lambda: WORLD.Allreduce(MPI.IN_PLACE, array),
@@ -46,8 +52,12 @@ def measure(name, gloo, rounds):
     if WORLD.rank == 0:
         print(f"\n{name}: {WORLD.size} workers; median (quartiles) of {rounds} rounds")
         for contender, own in times.items():
-            ratios = [theirs / ours for theirs, ours in zip(own, times["abreast"], strict=True)]
-            print(f"  {contender:8} {spread(own)} us   {spread(ratios)} x abreast's time")
+            backend, gradients = (
+                [a / b for a, b in zip(own, times[ours], strict=True)] for ours in ("abreast", "gradients")
+            )
+            print(
+                f"  {contender:9} {spread(own):30} us {spread(backend):22} x abreast's {spread(gradients)} x gradients'"
+            )
 
 
 if __name__ == "__main__":
@@ -60,8 +70,10 @@ if __name__ == "__main__":
         store = f"file://{WORLD.bcast(folder)}/store"
         dist.init_process_group("abreast", store, rank=WORLD.rank, world_size=WORLD.size)
         gloo = dist.new_group(backend="gloo")
+        transport = connect(find_place(), "shm", torch.device("cpu"))
         for size in SIZES:
-            measure(size, gloo, arguments.rounds)
+            measure(size, gloo, transport, arguments.rounds)
+        transport.close()
         dist.destroy_process_group()
         del gloo
         WORLD.Barrier()

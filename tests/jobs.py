@@ -86,6 +86,12 @@ class Job:
         self._read_until(lambda: (self.out + self.err).count(text) >= count)
         assert (self.out + self.err).count(text) >= count, self.out + self.err
 
+    def wait_for(self, done):
+        """Or for the job's end."""
+        deadline = time.monotonic() + _PATIENCE
+        while not done() and not select.select([self._answers], [], [], 0.02)[0]:
+            assert time.monotonic() < deadline, "the job hangs"
+
     def type(self, text):
         os.write(self.keyboard, text.encode())
 
@@ -93,7 +99,7 @@ class Job:
         self._read_until(lambda: not read)
         assert select.select([self._answers], [], [], _PATIENCE)[0], "the job hangs"
         self.status = int(self._answers.readline())
-        assert self.status == status, self.out + self.err
+        assert status in (None, self.status), self.out + self.err
         return self
 
     def _read_until(self, done):

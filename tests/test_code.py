@@ -52,7 +52,7 @@ def test_it_learns_and_shows_it(trained):
     assert [line["step"] for line in history(folder) if "sample" in line["values"]] == [200, 300]
     assert complete(folder, "def train(", "--tokens", 25).rstrip("\n") == metrics["sample"].rstrip("\n")
     assert len(history(folder, "layers.jsonl")) == 3
-    for part in ("held out", "accuracy", "bits_per_byte", "sample 'def train(", "Try it: abreast complete"):
+    for part in ("held out", "accuracy", "bits_per_byte", "  sample ", "Try it: abreast complete"):
         assert part in shown
 
 

@@ -29,7 +29,7 @@ class Table(nn.Module):
     def __init__(self, tokenizer, chances):
         super().__init__()
         number = {piece.decode(errors="replace"): token for token, piece in enumerate(tokenizer.pieces)}
-        self.logits = nn.Parameter(torch.full([len(tokenizer.pieces)] * 2, -30.0), requires_grad=False)
+        self.logits = nn.Parameter(torch.full([len(tokenizer.pieces)] * 2, -60.0), requires_grad=False)
         self.logits[:, BOUNDARY] = -20
         for last, following in chances.items():
             for piece, chance in following.items():

@@ -15,7 +15,7 @@ from jobs import launch
 from workers import results
 
 import abreast
-from abreast.recipes import mnist, toy
+from abreast.recipes import convnet, mnist, toy
 from abreast.recipes.mnist import download, files
 
 IMAGES, LABELS = files.NAMES[:2]
@@ -60,6 +60,13 @@ def summaries(recipe, folder, **options):
 
 def test_toy_converges_to_near_the_noise(tmp_path):
     assert summaries(toy, tmp_path)["metrics"]["test_loss"] < 0.01
+
+
+def test_convnet_drops_no_batch(tmp_path):
+    found = summaries(convnet, tmp_path, batches=5, batch_size=1, micro=1, together=2)
+    assert (found["steps"], found["samples"]) == (3, 5)
+    results(3, train_quietly, convnet, convnet.Config(out=tmp_path / "weak", batches=2, batch_size=1, weak=True))
+    assert (summary("weak")["steps"], summary("weak")["samples"]) == (2, 6)
 
 
 def test_mnist_learns_and_reports(tmp_path):

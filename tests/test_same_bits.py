@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 import torch
-from cases import CASES, fingerprint, train, train_plainly
+from cases import CASES, Case, fingerprint, mlp, train, train_plainly
 from workers import agreed, results
 
 
@@ -48,6 +48,19 @@ def test_float64_matches_a_plain_whole_batch_loop(exact, transport, name):
 @pytest.mark.parametrize(("workers", "loaders"), [(1, 1), (2, 3)])
 def test_loaders_change_nothing(workers, loaders, name):
     assert agreed(workers, lambda: fingerprint(CASES[name], loaders=loaders)) == on(1, "auto")[name]
+
+
+def test_a_compiled_model_keeps_its_kernels_when_one_worker_meets_another_shape():
+    def telling(graph, inputs):
+        """A compiler whose kernels for dynamic shapes round differently."""
+        factor = 1.001 if any(isinstance(one, torch.SymInt) for one in inputs) else 1
+        return lambda *inputs: [output * factor for output in graph(*inputs)]
+
+    def work():
+        case = Case(lambda: torch.compile(mlp(torch.nn.BatchNorm1d(9)), backend=telling), size=9, micro=3)
+        return fingerprint(case, shard_optimizer=True)
+
+    assert agreed(2, work) == agreed(1, work)
 
 
 def test_the_order_of_additions_is_what_keeps_the_bits():

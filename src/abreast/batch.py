@@ -112,9 +112,10 @@ class _Pass:
         self._seed = seed
         self._number = number
         plan = make_plan(portion.global_micro_batches, context.transport.workers, context.exact)
-        self._merges = plan.shares[context.transport.rank].merges
         contents = context.attached.contents()
-        self._gradients = Accumulator(context.transport, context.slots, contents.parameters, plan)
+        self._gradients = Accumulator(
+            context.transport, context.slots, contents.parameters, plan, number, context.compressor
+        )
         self._buffers = BufferWatch(contents)
         self._tally = metrics.Tally()
         self._weights: list[float] = []
@@ -129,7 +130,7 @@ class _Pass:
     def micro_batches(self) -> Generator[Any, None, None]:
         context, device = self._context, self._context.device
         try:
-            for micro, merges in zip(self._portion.micro_batches, self._merges, strict=True):
+            for micro in self._portion.micro_batches:
                 self._micro, self._by_samples = micro, None
                 if self._activations is not None:
                     self._activations.micro_batch = micro.number
@@ -137,10 +138,11 @@ class _Pass:
                 data = micro.data if device is CPU else move(micro.data, device)
                 with autocast(device, context.precision):
                     yield data
-                self._gradients.fold(merges)
+                self._gradients.fold()
                 self._buffers.record(micro.number, micro.samples)
         except BaseException:
             self._buffers.restore()
+            self._gradients.give_up()
             raise
         finally:
             self._buffers.close()
@@ -179,15 +181,15 @@ class _Pass:
         """Returns the means and the tokens. All workers see all reports, so they take every decision alike."""
         context, portion = self._context, self._portion
         activity = f"training step {step}" + (f", loop {self._number + 1} over its batch" if self._number else "")
-        used, earlier = self._gradients.report()
+        used, earlier, spoilt = self._gradients.report()
         reading = (
             f"{portion.global_samples} samples, the first {portion.fingerprint[:12]}" if portion.fingerprint else ""
         )
         # Masks travel as hexadecimal, since Python limits the length of decimal integers.
-        report = hex(used), hex(earlier), self._weights, self._tokens, self._tally.entries()
+        report = hex(used), hex(earlier), spoilt, self._weights, self._tokens, self._tally.entries()
         watch, began = context.stopwatch, time.perf_counter()
         news = bool(self._buffers.changes), reading, context.interrupts.to_tell(), watch.reading()
-        masks, earliers, samples, tokens, entries, changed, readings, signals, times = zip(
+        masks, earliers, spoilts, samples, tokens, entries, changed, readings, signals, times = zip(
             *context.transport.exchange(activity, report + news), strict=True
         )
         met = time.perf_counter()
@@ -198,7 +200,8 @@ class _Pass:
         for mask in masks:
             used |= int(mask, 16)
         total = math.fsum(chain(*samples, *tokens))  # Exact, so in any order.
-        finite = self._gradients.finish(used, int(earliers[0], 16), 1 / (total * self._unit) if total else 0.0)
+        scale = 1 / (total * self._unit) if total else 0.0
+        finite = self._gradients.finish(used, int(earliers[0], 16), scale, spoilt=any(spoilts))
         # What spoilt the gradient would spoil running statistics for good.
         if context.guard.note_gradient(step, context.slots.parameters, known_finite=finite) and any(changed):
             self._merge_buffers(activity)

@@ -9,10 +9,11 @@ import torch
 from abreast.attached import Attached
 from abreast.data import Feed, Portion, portions
 from abreast.errors import MismatchError, Notices, UsageError, show_sides
-from abreast.gradients import Slots
+from abreast.gradients import Slots, compression
 from abreast.guard import StepGuard
 from abreast.interrupts import Interrupts
 from abreast.itinerary import Itinerary
+from abreast.sharding import Shards
 from abreast.tracking.stopwatch import Stopwatch
 from abreast.tracking.totals import Totals
 from abreast.transport import Transport
@@ -36,6 +37,9 @@ class Context:
         self.notices = Notices(transport.rank)
         self.attached = Attached(transport, device, self.notices)
         self.slots = Slots(transport, device)
+        self.compressor: compression.Compressor | None = None
+        self.shards = Shards(transport, device, self.attached.tensors)
+        self.shards_optimizers = False
         self.guard = StepGuard(self.attached, self.notices)
         self.step = 0
         self.itinerary = Itinerary()
@@ -54,9 +58,16 @@ class Context:
         self.closed = False
         self._streams: WeakSet[Generator[Portion, None, None]] = WeakSet()
 
+    def compress_with(self, compress: str | None) -> None:
+        if compress is not None and self.transport.sends_gradients:
+            self.compressor = compression.compressor(compress, self.transport)
+        elif compress is not None and self.transport.workers > 1:
+            self.notices.once("compress", "gradients are summed in shared memory, so they are not compressed")
+
     def close(self, error: BaseException | None) -> None:
         self.closed = True
         self.guard.close()
+        self.shards.close()
         self.transport.close(error)
         # Loaders hold copies of Gloo's sockets, and the others learn of this only when all are closed.
         for stream in list(self._streams):

@@ -73,3 +73,15 @@ def thread_count(threads: int) -> Iterator[None]:
     finally:
         if before != threads:
             torch.set_num_threads(before)
+
+
+@contextmanager
+def steady_kernels() -> Iterator[None]:
+    """torch's compilers change their kernels with the calls that they have seen, and each worker makes other calls.
+
+    TorchScript does so after its first call, and torch.compile after its second shape.
+    """
+    from torch._dynamo import config  # It takes seconds, which any optimizer would spend too.
+
+    with torch.jit.optimized_execution(False), config.patch(automatic_dynamic_shapes=False):
+        yield

@@ -157,8 +157,10 @@ class Record:
         """Between two batches, where the state is whole. All workers act on the same signal."""
         context = self._context
         signal, context.interrupts.agreed = context.interrupts.agreed, 0
-        if self._saver is not None:
-            self._saver.at_boundary(asked=bool(signal), ends_loop=ends_loop, next_batch=next_batch)
+        due = self._saver is not None and (bool(signal) or self._saver.is_due())
+        with context.shards.whole_on_first_worker(wanted=due or ends_loop):
+            if self._saver is not None:
+                self._saver.at_boundary(due=due, ends_loop=ends_loop, next_batch=next_batch)
         if signal in interrupts.STOPS:
             if self._saver is not None:
                 self._saver.wait()

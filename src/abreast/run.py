@@ -62,6 +62,8 @@ class Run:
         context = self._context
         context.require_together("run.attach")
         context.attached.add(objects)
+        if context.shards_optimizers:
+            context.shards.follow(context.attached.objects)
         self._record.attach(objects)
         context.slots.note_trainable(context.attached.contents().parameters)
 

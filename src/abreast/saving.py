@@ -53,7 +53,7 @@ class _Snapshot:
 
 
 class Saver:
-    """It needs no other worker: all have the same state, so rank 0's is everyone's."""
+    """It needs no other worker: all have the same state, and sharded state is joined for it."""
 
     def __init__(self, context: Context, journal: Journal, shelf: Shelf, policy: Policy) -> None:
         self.last: Checkpoint | None = None
@@ -99,22 +99,30 @@ class Saver:
         self._best_written, self._has_new_best = self.best, False
         self._writing = self._writer.submit(self._store, contents | {"best": self.best, "is_best": True}, files)
 
-    def at_boundary(self, *, asked: bool, ends_loop: bool, next_batch: Callable[[], Any] = lambda: None) -> None:
+    def is_due(self) -> bool:
+        step, policy = self._context.step, self._policy
+        by_steps = policy.every is not None and step // policy.every > self._saved_step // policy.every
+        by_time = policy.minutes is not None and time.monotonic() - self._saved_time >= policy.minutes * 60
+        return by_steps or by_time or self._has_new_best
+
+    def at_boundary(self, *, due: bool, ends_loop: bool, next_batch: Callable[[], Any] = lambda: None) -> None:
         """A loop's end is always taken, and written if the run ends next. The script's own code follows it."""
         if self._writing is not None and self._writing.done():
             self.wait()
-        step, policy = self._context.step, self._policy
-        due = asked or self._has_new_best
-        due |= policy.every is not None and step // policy.every > self._saved_step // policy.every
-        due |= policy.minutes is not None and time.monotonic() - self._saved_time >= policy.minutes * 60
-        if (due or ends_loop) and self._take(next_batch()) and due and (step > self._saved_step or self._has_new_best):
+        is_news = self._context.step > self._saved_step or self._has_new_best
+        if (due or ends_loop) and self._take(next_batch()) and due and is_news:
             self._write()
 
     def take_after_break(self) -> None:
         """Python ignores what a closing generator raises, so the writer's error is left for later."""
         if self._is_current():  # It is from this step's boundary, after which the script will leave again.
             return
-        if (self._writing is None or self._writing.exception() is None) and self._take(None):
+        if self._writing is not None and self._writing.exception() is not None:
+            return
+        if self._context.shards.has_slices:  # The others may not be here, since an exception looks the same.
+            if self._has_new_best:
+                self._write_best_weights()
+        elif self._take(None):
             assert self._snapshot is not None
             self._snapshot.after_break = True
 

@@ -6,9 +6,11 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from abreast.allocator import keep_freed_memory
 from abreast.context import Context
-from abreast.device import PRECISIONS, choose_device, reseed, thread_count
+from abreast.device import PRECISIONS, choose_device, reseed, steady_kernels, thread_count
 from abreast.errors import UsageError, require_integer
+from abreast.gradients import compression
 from abreast.opening import RESUME_CHOICES, Wishes
 from abreast.record import Record
 from abreast.run import Run
@@ -28,6 +30,8 @@ def start(
     threads: int = 1,
     precision: str = "float32",
     exact: bool = True,
+    shard_optimizer: bool = False,
+    compress: str | None = None,
     save_every: int | None = None,
     save_minutes: float | None = 10,
     keep: int = 3,
@@ -51,6 +55,8 @@ def start(
         threads: torch's threads in each worker. Their number changes the bits of some operations.
         precision: "bfloat16" runs micro-batches and evaluation under autocast.
         exact: False gives up the fixed order of additions, and needs only one gradient buffer.
+        shard_optimizer: Each worker keeps and updates only its slice of every attached optimizer's state.
+        compress: With exact=False, sends less over a network: "bfloat16", "powersgd", or with a rank, "powersgd-8".
         save_every: Steps between checkpoints. There is also one at the end, and on SIGTERM, SIGUSR1 or Ctrl-C.
         save_minutes: The longest time between checkpoints.
         keep: How many of the latest checkpoints are kept.
@@ -73,13 +79,17 @@ def start(
         raise UsageError(f"There is no precision {precision!r}. Choose one of {', '.join(PRECISIONS)}.")
     if layer_stats is not None:
         layer_stats = require_integer("layer_stats", layer_stats, 1, "the number of steps between statistics")
+    compression.check(compress, exact=exact)
     policy = Policy(save_every, save_minutes, keep, maximize, minimize)
     wishes = Wishes(
         folder, name and str(name), str(comment), config, _resume_choice(resume), policy, trackers, progress
     )
     place = find_place()
     chosen = choose_device(device, place.local_rank)
+    if chosen.type == "cpu":
+        keep_freed_memory()
     context = Context(connect(place, transport, chosen), chosen, seed, precision, exact, layer_stats)
+    context.shards_optimizers = bool(shard_optimizer)
     settings = {"seed": seed, "threads": threads, "precision": precision, "exact": exact, "device": chosen.type}
     processor = torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     record = Record(context, settings | {"torch": str(torch.__version__), "processor": processor})
@@ -90,13 +100,14 @@ def start(
         cleanup.push(lambda _kind, error, _traceback: context.close(error))
         cleanup.push(lambda _kind, error, _traceback: record.close(error))
         cleanup.enter_context(thread_count(threads))
-        if exact:  # TorchScript changes its kernels after a number of calls, which each worker reaches at its own time.
-            cleanup.enter_context(torch.jit.optimized_execution(False))
+        if exact:
+            cleanup.enter_context(steady_kernels())
         context.transport.require_same(
             "abreast.start",
-            settings | {"layer_stats": layer_stats},
+            settings | {"layer_stats": layer_stats, "shard_optimizer": bool(shard_optimizer), "compress": compress},
             "Pass the same arguments on every worker. abreast varies the seed by itself.",
         )
+        context.compress_with(compress)
         record.open(wishes)
         reseed(derive(seed, "start"), chosen)
         # The plain seed, so that a model starts with the weights that it has in a plain script.
@@ -109,6 +120,7 @@ def start(
             record.explain(error)
             raise
         context.attached.look_for_drift("at the end of the run")
+        context.shards.follow({})
         record.finish(run._batching)
     context.interrupts.obey()
 

@@ -4,9 +4,10 @@ import argparse
 from functools import partial
 from importlib import import_module
 
-_RECIPES = {
+RECIPES = {
     "toy": "a two-layer regression on generated data, in seconds",
     "mnist": "a small convolutional network on MNIST or Fashion-MNIST",
+    "convnet": "a synthetic load of convolutions, for measuring how training scales",
     "code": "a language model of Python source, for `abreast complete`",
 }
 
@@ -14,7 +15,7 @@ _RECIPES = {
 def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
         "train",
-        help=f"train a recipe: {', '.join(_RECIPES)}",
+        help=f"train a recipe: {', '.join(RECIPES)}",
         description="Train a recipe. `abreast train RECIPE --help` lists its options.",
         usage="abreast train RECIPE [-n N] [--config FILE] [OPTION ...]",
     )
@@ -23,7 +24,7 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
     recipes = parser.add_subparsers(
         title="recipes", dest="recipe", metavar="RECIPE", required=True, prog="abreast train"
     )
-    for name, summary in _RECIPES.items():
+    for name, summary in RECIPES.items():
         # The recipe's own parser gets everything else, --help included.
         recipe = recipes.add_parser(name, help=summary, add_help=False, allow_abbrev=False)
         recipe.add_argument("--config", default=argparse.SUPPRESS, metavar="FILE")
@@ -42,7 +43,7 @@ def _train(arguments: argparse.Namespace, options: list[str]) -> None:
     workers = count_workers(arguments.workers)
     job.share_cores(workers)
     recipe = import_module(f"abreast.recipes.{arguments.recipe}")
-    description = f"Train {_RECIPES[arguments.recipe]}. Add -n N for N workers, and --config FILE for options in TOML."
+    description = f"Train {RECIPES[arguments.recipe]}. Add -n N for N workers, and --config FILE for options in TOML."
     presets = getattr(recipe, "PRESETS", {})
     defaults = config_file.load(arguments.config, recipe.Config, presets, _preset(options) if presets else None)
     config = tyro.cli(

@@ -12,6 +12,8 @@ import torch
 from torch.autograd.graph import _engine_run_backward
 
 from abreast.errors import UsageError
+from abreast.gradients.compression import Compressor
+from abreast.gradients.overlap import Overlap, buckets_of
 from abreast.gradients.slots import Slots
 from abreast.plan import Plan
 from abreast.transport import Transport
@@ -22,8 +24,23 @@ _GRADIENT, _VERSION = attrgetter("grad"), attrgetter("_version")
 
 
 class Accumulator:
-    def __init__(self, transport: Transport, slots: Slots, parameters: Mapping[str, torch.Tensor], plan: Plan) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        slots: Slots,
+        parameters: Mapping[str, torch.Tensor],
+        plan: Plan,
+        loop: int,
+        compressor: Compressor | None,
+    ) -> None:
+        """`loop` is the number of this pass over its batch."""
         slots.prepare(parameters, plan)
+        self._compressor = compressor
+        self._loop = loop
+        expected = slots.expectations.get(loop)
+        self._overlap = Overlap(transport, slots, plan, expected) if expected else None
+        self._merges = list(reversed(plan.shares[transport.rank].merges))
+        """Of the micro-batches to come, the last one's first."""
         self._transport = transport
         self._slots = slots
         self._plan = plan
@@ -40,7 +57,11 @@ class Accumulator:
         """Add `factor` times the loss's gradient to the current micro-batch's."""
         outer = self._swap(self._current)
         try:
-            _backward(loss, torch.full_like(loss, factor), retain_graph)
+            if self._overlap is None or len(self._merges) > 1:
+                _backward(loss, torch.full_like(loss, factor), retain_graph)
+            else:
+                with self._overlap.watching(self._stack, self._merges[0]):
+                    _backward(loss, torch.full_like(loss, factor), retain_graph)
         finally:
             self._current = self._swap(outer)
 
@@ -51,8 +72,9 @@ class Accumulator:
                 parameter.grad = new
         return previous
 
-    def fold(self, merges: int) -> None:
+    def fold(self) -> None:
         """End a micro-batch: push its gradient, and merge as the plan says."""
+        merges = self._merges.pop()
         self._free_slots()
         gradients, self._current = self._current, self._nothing
         if not merges:
@@ -118,36 +140,66 @@ class Accumulator:
                     "write batch.backward(loss) in place of loss.backward(), or use torch.autograd.grad."
                 )
 
-    def report(self) -> tuple[int, int]:
-        """Bit masks of the parameters that this worker used, and of those that have an earlier `.grad`."""
+    def give_up(self) -> None:
+        if self._overlap is not None:
+            self._overlap.send_the_rest([])
+
+    def report(self) -> tuple[int, int, bool]:
+        """Bit masks of the parameters that this worker used, and of those that have an earlier `.grad`.
+
+        And whether sums that are under way have been spoilt.
+        """
         if self._slots_are_free:
             self._require_untouched()
         self._free_slots()
         used = 0
         for present in self._stack:
             used |= present
-        return used, sum(1 << index for index, p in enumerate(self._slots.parameters) if p.grad is not None)
+        if self._overlap is not None:
+            self._overlap.send_the_rest(self._stack)
+        earlier = sum(1 << index for index, p in enumerate(self._slots.parameters) if p.grad is not None)
+        return used, earlier, self._overlap is not None and self._overlap.is_spoilt
 
-    def finish(self, used: int, earlier: int, scale: float) -> bool:
-        """Add the global mean to `.grad`, given all workers' `used` and rank 0's `earlier`.
+    def finish(self, used: int, earlier: int, scale: float, *, spoilt: bool) -> bool:
+        """Add the global mean to `.grad`, given all workers' `used` and `spoilt`, and rank 0's `earlier`.
 
         Returns True if it is known to be finite.
         """
         if earlier or self._had_gradient:
             self._follow_first_worker(earlier)
-        if not used:
-            return not earlier
+        finite = self._overlap and self._overlap.finish(used, scale, spoilt_anywhere=spoilt)
+        if self._transport.overlaps and self._compressor is None:
+            self._expect(used, spoilt=spoilt)
+        if finite is None:
+            finite = not used or self._reduce(used, scale)
+        for index, (parameter, view) in enumerate(zip(self._slots.parameters, self._slots.views[0], strict=True)):
+            if used >> index & 1:
+                parameter.grad = self._slots.lend(view if parameter.grad is None else view.add_(parameter.grad))
+        return finite and not earlier
+
+    def _expect(self, used: int, *, spoilt: bool) -> None:
+        """A loop that has once spoilt its sums, or that has one bucket only, is not tried again."""
+        expectations = self._slots.expectations
+        if used and (known := expectations.get(self._loop)) != 0 and (spoilt or used & ~(known or 0)):
+            expected = used | (known or 0)
+            expectations[self._loop] = expected if not spoilt and len(buckets_of(self._slots, expected)) > 1 else 0
+
+    def _reduce(self, used: int, scale: float) -> bool:
         for views, present in zip(self._slots.views, self._stack, strict=False):
             if missing := used & ~present:
                 for index, view in enumerate(views):
                     if missing >> index & 1:
                         # Only -0.0 leaves every number as it is, the sign of a zero included.
                         (torch.view_as_real(view) if view.is_complex() else view).fill_(-0.0)
-        finite = not (spans := self._slots.spans(used)) or self._transport.reduce(self._plan, spans, scale)
-        for index, (parameter, view) in enumerate(zip(self._slots.parameters, self._slots.views[0], strict=True)):
-            if used >> index & 1:
-                parameter.grad = self._slots.lend(view if parameter.grad is None else view.add_(parameter.grad))
-        return finite and not earlier
+        spans = self._slots.spans(used)
+        if self._compressor is None:
+            return not spans or self._transport.reduce(self._plan, spans, scale)
+        finite = True
+        for span in spans:
+            stretch = span.of(self._slots.first)
+            own = stretch.mul_(scale) if self._stack else stretch.zero_()
+            finite &= self._compressor.sum(own, self._slots.views_within(span))
+        return finite
 
     def _follow_first_worker(self, earlier: int) -> None:
         """A worker with no micro-batch has missed any `zero_grad` inside the loop."""

@@ -24,6 +24,10 @@ class Slots:
         self.parameters: list[torch.Tensor] = []
         self.views: list[list[torch.Tensor]] = []
         """By slot, then by parameter."""
+        self.first = torch.empty(0)
+        """The bytes of the slot that receives the result."""
+        self.expectations: dict[int, int] = {}
+        """By the number of a loop over the batch: a bit mask of the parameters that it has used, for `Overlap`."""
         self._lent: list[weakref.ref[torch.Tensor]] = []
         self._transport = transport
         self._device = device
@@ -31,7 +35,7 @@ class Slots:
         self._layout: Sequence[object] = []
         self._checked: tuple[object, object, object] = None, None, None
         self._counts = [0] * transport.workers
-        self._places: list[Span] = []
+        self.places: list[Span] = []
         self.spans = lru_cache(maxsize=16)(self._spans)
 
     def note_trainable(self, parameters: Mapping[str, torch.Tensor]) -> None:
@@ -74,19 +78,35 @@ class Slots:
         )
         self.names = sorted(parameters, key=lambda name: str(parameters[name].dtype.to_real()))
         self.parameters = [parameters[name] for name in self.names]
-        self._places, self.views, nbytes = [], [], 0
+        self.places, self.views, nbytes = [], [], 0
         self.spans.cache_clear()
+        self.first, self.expectations = torch.empty(0), {}
         for parameter in self.parameters:
             padded = -(-parameter.nbytes // _ALIGNMENT) * _ALIGNMENT
-            self._places.append(Span(parameter.dtype.to_real(), nbytes, nbytes + padded))
+            self.places.append(Span(parameter.dtype.to_real(), nbytes, nbytes + padded))
             nbytes += padded
-        for slot in self._transport.allocate(nbytes, counts, self._device):
-            self.views.append([_view(slot, place, p) for place, p in zip(self._places, self.parameters, strict=True)])
+        slots = self._transport.allocate(nbytes, counts, self._device)
+        self.first = slots[0]
+        for slot in slots:
+            self.views.append([_view(slot, place, p) for place, p in zip(self.places, self.parameters, strict=True)])
+
+    def new_stretch(self, span: Span) -> torch.Tensor:
+        return torch.empty_like(span.of(self.first))
+
+    def view_in(self, stretch: torch.Tensor, span: Span, index: int) -> torch.Tensor:
+        """That parameter's place in a copy of the span."""
+        place = self.places[index]
+        moved = place._replace(start=place.start - span.start, stop=place.stop - span.start)
+        return _view(stretch.view(torch.uint8), moved, self.parameters[index])
+
+    def views_within(self, span: Span) -> list[torch.Tensor]:
+        places = zip(self.places, self.views[0], strict=True)
+        return [view for place, view in places if span.start <= place.start < place.stop <= span.stop]
 
     def _spans(self, used: int) -> list[Span]:
         """The fewest stretches that cover the parameters in the bit mask `used`."""
         spans: list[Span] = []
-        for index, place in enumerate(self._places):
+        for index, place in enumerate(self.places):
             if not used >> index & 1 or place.start == place.stop:
                 continue
             if spans and (spans[-1].dtype, spans[-1].stop) == (place.dtype, place.start):

@@ -14,6 +14,8 @@ from abreast import activity
 from abreast.launch import briefing, link
 
 LOCAL_RANK_OPTIONS = ("--local-rank", "--local_rank")
+OBSERVER = "ABREAST_OBSERVER"
+"""Names a module whose `install` is called in every process of the job, before the script."""
 
 
 def install() -> None:
@@ -33,6 +35,8 @@ def install() -> None:
         _give_parsers_the_local_rank()
     _watch_spawned(import_module("torch.multiprocessing.spawn"))
     _watch_groups(dist.distributed_c10d, told.hang_timeout)
+    if observer := os.environ.get(OBSERVER):
+        import_module(observer).install()
 
 
 def _watch_groups(c10d: Any, hang_timeout: float | None) -> None:

@@ -34,6 +34,10 @@ class Options:
     """--no-cuda is the same as --device cpu."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """bfloat16 is faster on a GPU, and on a processor that has instructions for it."""
+    shard_optimizer: bool = False
+    """Each worker keeps and updates one slice of the optimizer's state. The bits stay the same."""
+    compress: str | None = None
+    """bfloat16 or powersgd, for a slow network. It gives up the same bits."""
     backend: Literal["auto", "shm", "gloo", "nccl"] = "auto"
     """How workers communicate. All give the same bits."""
 
@@ -76,6 +80,9 @@ class Options:
             config=self,
             device=self.device if self.cuda else "cpu",
             precision=self.precision,
+            exact=self.compress is None,
+            shard_optimizer=self.shard_optimizer,
+            compress=self.compress,
             save_every=self.save_every,
             save_minutes=self.save_minutes,
             keep=self.keep,

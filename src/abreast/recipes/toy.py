@@ -31,7 +31,7 @@ def train(config: Config) -> None:
     with config.start() as run:
         train_set, test_set = generate(4000), generate(1000)  # Seeded alike, so the same on every worker.
         model = nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 1)).to(run.device)
-        optimizer = torch.optim.Adam(model.parameters(), lr=config.lr)
+        optimizer = torch.optim.Adam(model.parameters(), lr=config.lr, fused=True)
         run.attach(model=model, optimizer=optimizer)
 
         for batch in run.batches(

@@ -4,6 +4,7 @@ import json
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -13,6 +14,7 @@ from abreast import callsite
 from abreast.errors import MismatchError, show_sides
 from abreast.nested import as_bytes, host_bytes
 from abreast.plan import Plan
+from abreast.transport.segment import Segment
 
 
 class Span(NamedTuple):
@@ -36,6 +38,10 @@ class Transport(ABC):
     name: str
     rank: int
     workers: int
+    sends_gradients = False
+    """Whether they travel as messages, so that compression saves time. If so, it has `all_reduce`."""
+    overlaps = False
+    """Whether sums mostly wait for a network, so that computing meanwhile saves time. If so, it has `reduce_later`."""
 
     @abstractmethod
     def gather(self, message: bytes) -> list[bytes]:
@@ -55,6 +61,23 @@ class Transport(ABC):
     @abstractmethod
     def close(self, error: BaseException | None = None) -> None:
         """Leave, without waiting. Workers that still wait for this one get a WorkerError."""
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        """Add up every worker's `tensor` in place, in any order."""
+        raise NotImplementedError
+
+    def reduce_later(self, plan: Plan, partials: Sequence[torch.Tensor]) -> Future[None]:
+        """Begin to add this worker's partial sums to the others' in the plan's order. The first gets the result."""
+        raise NotImplementedError
+
+    def share(self, nbytes: int) -> Segment | None:
+        """Memory that all workers map, if they can have that. The caller closes it."""
+        return None
+
+    def all_gather(self, data: torch.Tensor) -> torch.Tensor:
+        """Every worker's equally many bytes, in a row for each."""
+        rows = bytearray().join(self.gather(host_bytes(data).tobytes()))
+        return torch.frombuffer(rows, dtype=torch.uint8).view(self.workers, -1).to(data.device)
 
     def find_trouble(self) -> Exception | None:
         """The error that the next exchange would end in, if it can be known already."""

@@ -14,6 +14,7 @@ from abreast.transport.alone import Alone
 from abreast.transport.base import OutOfSharedMemoryError, Span, Transport
 from abreast.transport.distributed import Distributed
 from abreast.transport.place import Place, fresh_store, wait_for_all
+from abreast.transport.segment import Segment
 from abreast.transport.shared import SharedMemory
 
 CHOICES = ("auto", "shm", "gloo", "nccl")
@@ -108,6 +109,9 @@ class _SharedWhileItLasts(Transport):
 
     def reduce(self, plan: Plan, spans: Sequence[Span], scale: float) -> bool:
         return self._current.reduce(plan, spans, scale)
+
+    def share(self, nbytes: int) -> Segment | None:
+        return self._current.share(nbytes)
 
     def close(self, error: BaseException | None = None) -> None:
         self._current.close(error)

@@ -6,7 +6,9 @@ shard by themselves, and their results would then depend on the number of worker
 
 import contextlib
 from collections.abc import Sequence
+from concurrent.futures import Future
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ import torch.distributed as dist
 
 from abreast.errors import WorkerError
 from abreast.plan import Plan
+from abreast.transport.background import Background
 from abreast.transport.base import Span, Transport, looks_finite, private_slots
 from abreast.transport.farewells import farewell, lost_worker
 
@@ -22,6 +25,7 @@ PATIENCE = timedelta(days=7)
 
 _SHORT_MESSAGE = 1024
 _PIECE_BYTES = 8 << 20
+_LAST_SUMS_SECONDS = 60
 
 
 def gloo_group(store: dist.Store, rank: int, size: int, *, loopback: bool, timeout: timedelta = PATIENCE) -> Any:
@@ -36,6 +40,8 @@ def gloo_group(store: dist.Store, rank: int, size: int, *, loopback: bool, timeo
 
 
 class Distributed(Transport):
+    sends_gradients = True
+
     def __init__(self, store: dist.Store, rank: int, workers: int, engine: str, *, one_host: bool) -> None:
         self.name = engine
         self.rank = rank
@@ -45,6 +51,11 @@ class Distributed(Transport):
         self._messages = gloo_group(dist.PrefixStore("gloo", store), rank, workers, loopback=one_host)
         self._sums = self._messages
         self._engine_device = torch.device("cpu")
+        # On one host, Gloo's sums need the very cores that compute.
+        self.overlaps = engine == "gloo" and not one_host
+        self._background: Background | None = None
+        if self.overlaps:  # Messages pass while sums are under way.
+            self._sums = gloo_group(dist.PrefixStore("sums", store), rank, workers, loopback=False)
         if engine == "nccl":
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = PATIENCE
@@ -76,24 +87,33 @@ class Distributed(Transport):
         return self._slots
 
     def reduce(self, plan: Plan, spans: Sequence[Span], scale: float) -> bool:
-        # Two operands can be added in only one order.
-        any_order = not plan.exact or len(plan.partials) == self.workers == 2
         for span in spans:
-            if any_order:
-                self._all_reduce(span.of(self._slots[0]), plan)
-                continue
-            # Pieces keep the staging memory bounded, and below one copy of the gradient.
-            length = max(4096, min(_PIECE_BYTES, (span.stop - span.start) // 4) // span.dtype.itemsize)
-            for pieces in zip(*(span.of(slot).split(length) for slot in self._slots), strict=True):
-                self._reduce_in_order(pieces, plan)
+            self._reduce(plan, [span.of(slot) for slot in self._slots])
         return looks_finite([span.of(self._slots[0]).mul_(scale) for span in spans])
 
-    def _all_reduce(self, tensor: torch.Tensor, plan: Plan) -> None:
-        if not plan.shares[self.rank].partials:
-            tensor.zero_()
+    def reduce_later(self, plan: Plan, partials: Sequence[torch.Tensor]) -> Future[None]:
+        self._background = self._background or Background()
+        return self._background.submit(partial(self._reduce, plan, partials))
+
+    def _reduce(self, plan: Plan, partials: Sequence[torch.Tensor]) -> None:
+        first = partials[0]
+        if not plan.exact or len(plan.partials) == self.workers == 2:  # Two operands can be added in only one order.
+            self.all_reduce(first if plan.shares[self.rank].partials else first.zero_())
+            return
+        # Pieces keep the staging memory bounded, and below one copy of the gradient.
+        length = max(4096, min(_PIECE_BYTES, first.nbytes // 4) // first.itemsize)
+        for pieces in zip(*(one.split(length) for one in partials), strict=True):
+            self._reduce_in_order(pieces, plan)
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
         staged = tensor.to(self._engine_device)
         self._run("allreduce", [staged], sums=True)
         tensor.copy_(staged)
+
+    def all_gather(self, data: torch.Tensor) -> torch.Tensor:
+        rows = data.new_empty(self.workers, len(data), device=self._engine_device)
+        self._run("allgather", [list(rows)], [data.to(self._engine_device)], sums=True)
+        return rows.to(data.device)
 
     def _reduce_in_order(self, pieces: Sequence[torch.Tensor], plan: Plan) -> None:
         """Each worker receives one slice of every partial sum, adds them up, and sends that to all."""
@@ -121,6 +141,8 @@ class Distributed(Transport):
         pieces[0].copy_(result.view(-1)[:length])
 
     def _run(self, operation: str, *arguments: Any, sums: bool = False) -> None:
+        if sums and self._background is not None:
+            self._background.wait()
         # No local name holds the group or the work: a traceback would keep their sockets open.
         try:
             getattr(self._sums if sums else self._messages, operation)(*arguments).wait()
@@ -139,7 +161,9 @@ class Distributed(Transport):
             with contextlib.suppress(RuntimeError):
                 self._store.set(f"farewell/{self.rank}", farewell(error).encode(errors="replace").decode())
                 self._store.check([f"farewell/{self.rank}"])  # `set` does not wait for the server.
-        if self._sums is not self._messages:
+        if self._background is not None:
+            self._background.close(_LAST_SUMS_SECONDS if error is None else 0)
+        if self.name == "nccl":
             self._sums.shutdown() if error is None else self._sums.abort()
         # Dropping the groups closes their sockets, which is how the others learn of it.
         self._slots, self._messages, self._sums = [], None, None

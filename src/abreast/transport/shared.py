@@ -46,12 +46,19 @@ class SharedMemory(Transport):
         stride = max(1, -(-nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE
         starts = [first * stride for first in accumulate(counts, initial=0)]
         self._segment = segment = self._share(starts[-1], starts[self.rank], counts[self.rank] * stride)
+        segment.close()
         offsets = [range(starts[rank], starts[rank + 1], stride) for rank in range(self.workers)]
         self._addresses = [range(segment.address + own.start, segment.address + own.stop, stride) for own in offsets]
         return [
             torch.frombuffer(segment.memory, dtype=torch.uint8, count=stride, offset=offset)[:nbytes]
             for offset in offsets[self.rank]
         ]
+
+    def share(self, nbytes: int) -> Segment | None:
+        try:
+            return self._share(nbytes, 0, nbytes)
+        except OutOfSharedMemoryError:
+            return None
 
     def _share(self, total: int, own_start: int, own_bytes: int) -> Segment:
         """Rank 0 creates a segment, and each worker claims its own part, so that those pages are near it."""
@@ -68,9 +75,9 @@ class SharedMemory(Transport):
         except OSError as error:
             problem = error.strerror or str(error)
         problems = self.exchange("sharing memory", problem)
-        if segment is not None:
-            segment.close()
         if segment is None or any(problems):
+            if segment is not None:
+                segment.close()
             reason = next(filter(None, problems))
             raise OutOfSharedMemoryError(f"{total / 1e6:,.0f} MB of shared memory could not be had ({reason})")
         return segment

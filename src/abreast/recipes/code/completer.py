@@ -33,7 +33,7 @@ class Predictor:
 
     @torch.no_grad()
     def after(self, tokens: Tokens) -> Tensor:
-        # The model sees at most the length that it was trained on. That window moves in jumps, as each voids the states.
+        # The model sees at most the length that it was trained on. Each move of that window voids the states.
         jump = max(1, self._length // 4)
         window = tokens[max(0, -((self._length - len(tokens)) // jump)) * jump :]
         ends = range(len(window), max(0, len(window) - _LOOK_BACK), -1)

@@ -11,6 +11,7 @@ from torch import nn
 
 from abreast.recipes.mnist import download, files
 from abreast.recipes.options import Options
+from abreast.recipes.timing import print_time_over_ranks
 
 
 @dataclass(kw_only=True)
@@ -52,7 +53,7 @@ def train(config: Config) -> None:
         train_set, test_set = files.load(config.data or run.once(download.fetch))
         # Pooling on a CPU is much faster with channels last.
         model = network().to(run.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        optimizer = torch.optim.SGD(model.parameters(), lr=config.lr, momentum=config.momentum)
+        optimizer = torch.optim.SGD(model.parameters(), lr=config.lr, momentum=config.momentum, fused=True)
         run.attach(model=model, optimizer=optimizer)
 
         def score(micro_batch: list[torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -80,11 +81,9 @@ def train(config: Config) -> None:
                 run.log(**run.evaluate(test_set, score, micro=config.test_batch_size))
                 epoch_began = time.perf_counter()
 
-        totals = run.gather(time.perf_counter() - began)
+        seconds = time.perf_counter() - began
         if run.rank == 0:
             epoch = f"{fmean(epoch_seconds[1:]):.2f} s" if len(epoch_seconds) > 1 else "needs two whole epochs"
             print(f"Test loss {run.metrics['test_loss']:.4f}, accuracy {run.metrics['accuracy']:.2%}")
             print(f"Mean epoch time without the first: {epoch}")
-            print(
-                f"Total time over ranks: min {min(totals):.2f} s, mean {fmean(totals):.2f} s, max {max(totals):.2f} s"
-            )
+        print_time_over_ranks(run, seconds)

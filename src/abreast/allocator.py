@@ -1,0 +1,21 @@
+"""Keeps the C library from giving back, in every step, the memory that the next step needs again."""
+
+import ctypes
+import functools
+import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 1 << 30
+_LARGEST_FROM_THE_HEAP = 32 << 20
+"""The most that glibc accepts."""
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Fresh pages cost a fault each. It lasts for the process, and yields to the user's own settings."""
+    is_tuned = any(name.startswith("MALLOC_") and name.endswith("_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_tuned and "malloc" not in os.environ.get("GLIBC_TUNABLES", ""):
+        library = ctypes.CDLL(None)
+        library.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+        library.mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_THE_HEAP)

@@ -1,0 +1,171 @@
+"""`abreast scale`."""
+
+import argparse
+import json
+import math
+import os
+import re
+import sys
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from abreast.cli.train import RECIPES
+from abreast.errors import UsageError, notify, printable, require_integer
+from abreast.report.wording import plural
+
+if TYPE_CHECKING:
+    from abreast.scale.results import Document
+    from abreast.scale.study import Design, Study
+    from abreast.scale.tables import Table
+
+_OUTPUTS = {"json": "the results", "csv": "the measured points", "html": "a page with plots", "trace": "a Chrome trace"}
+_SPEED = re.compile(r"(\d+(?:\.\d+)?) ?([kmg])(?:bit(?:/s)?|bps)?", re.IGNORECASE)
+_MOST_PREDICTED = 1 << 20
+
+
+def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "scale",
+        help="measure how a job scales, and say what limits it",
+        usage="abreast scale RECIPE_OR_SCRIPT [OPTION ...] [--] [ARG ...]",
+        description="Run a recipe, an abreast script or a stock DDP script for some steps at each worker count. "
+        "The script really runs, but its run folder and the files that it gives torch.save by name are left alone. "
+        "Arguments that are not listed here, and all after --, are the script's.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("target", metavar="RECIPE_OR_SCRIPT", help=f"{', '.join(RECIPES)}, or a path")
+    add("-n", "--workers", metavar="N,N,...", help="the counts (default: powers of two, up to the cores or GPUs)")
+    add("--weak", action="store_true", help="hold the work of a worker, in place of the global batch")
+    add("--steps", type=int, metavar="S", help="measured in each trial (default: three seconds' worth in the first)")
+    add("--warmup", type=int, default=3, metavar="S", help="steps before those (default: 3)")
+    add("--repeats", type=int, default=3, metavar="R", help="trials of each count (default: 3)")
+    add("--timeout", type=float, default=600, metavar="SECONDS", help="for a trial (default: 600)")
+    add("--keep-gloo", action="store_true", help="leave a stock script on Gloo, as under torchrun")
+    add("--predict", metavar="N,N,...", help="counts to predict (default: the next two doublings)")
+    add("--link", default="", metavar="SPEED,...", help="also predict with networks such as 1gbit,100mbit")
+    for name, what in _OUTPUTS.items():
+        add(f"--{name}", type=Path, metavar="FILE", help=f"write {what}")
+    parser.set_defaults(command=_scale)
+
+
+def _scale(arguments: argparse.Namespace, rest: list[str]) -> None:
+    from abreast.scale import prediction, results
+    from abreast.scale.study import Study
+
+    study = Study(design := _design(arguments, rest))
+    counts = _counts("--predict", arguments.predict or f"{2 * design.workers[-1]},{4 * design.workers[-1]}")
+    speeds = list(dict.fromkeys(_speed(word) for word in arguments.link.split(",") if word.strip()))
+    for name in _OUTPUTS:
+        _require_writable(name, getattr(arguments, name))
+    status = 0
+    try:
+        study.run(lambda what: notify(f"measuring {what}"))
+    except KeyboardInterrupt:
+        notify("interrupted; this is what has been measured")
+        status = 130
+    document = results.document(study, prediction.predict(study, counts, speeds))
+    _show(document, asked_weak=design.weak)
+    _write(arguments, study, document)
+    sys.exit(status or bool(study.failed))
+
+
+def _design(arguments: argparse.Namespace, rest: list[str]) -> "Design":
+    from abreast.launch.settings import check_workers
+    from abreast.launch.workforce import count_workers
+    from abreast.scale.study import Design
+
+    is_recipe = arguments.target in RECIPES
+    if not is_recipe and not os.path.exists(arguments.target):
+        raise UsageError(f"There is no file {arguments.target!r}. Name a script, or one of {', '.join(RECIPES)}.")
+    if arguments.workers is None:
+        most = max(2, count_workers("auto"))
+        arguments.workers = ",".join(map(str, {most, *(1 << power for power in range(most.bit_length()))}))
+    if not 0 < arguments.timeout < math.inf:
+        raise UsageError(f"--timeout is {arguments.timeout}. Pass a number of seconds above 0.")
+    if "--" in rest:
+        rest.remove("--")
+    return Design(
+        arguments.target,
+        rest,
+        is_recipe,
+        list(map(check_workers, _counts("--workers", arguments.workers))),
+        arguments.weak,
+        None if arguments.steps is None else require_integer("--steps", arguments.steps, 1, "a number of steps"),
+        require_integer("--warmup", arguments.warmup, 1, "a number of steps, of which the first includes the start"),
+        require_integer("--repeats", arguments.repeats, 1, "a number of trials"),
+        arguments.timeout,
+        arguments.keep_gloo,
+    )
+
+
+def _counts(flag: str, text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if not words or not all(word.isdecimal() and len(word) < 9 and 0 < int(word) <= _MOST_PREDICTED for word in words):
+        raise UsageError(f"{flag} is {text!r}. Pass numbers of workers with commas between them, such as 1,2,4.")
+    return sorted(set(map(int, words)))
+
+
+def _speed(text: str) -> float:
+    if not (found := _SPEED.fullmatch(text.strip())) or not 0 < float(found[1]) < math.inf:
+        raise UsageError(f"--link has {text!r}. Pass speeds in bits a second, such as 100mbit or 2.5gbit.")
+    return float(found[1]) * {"k": 1e3, "m": 1e6, "g": 1e9}[found[2].lower()]
+
+
+def _require_writable(flag: str, path: Path | None) -> None:
+    """Now, and not after minutes of measuring."""
+    if path is not None:
+        nearest = next(one for one in (path, *path.absolute().parents) if os.path.exists(one))
+        if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
+            raise UsageError(f"--{flag} {os.fspath(path)!r} cannot be written. Name another file.")
+
+
+def _write(arguments: argparse.Namespace, study: "Study", document: "Document") -> None:
+    from abreast.scale import page, results
+
+    contents = {
+        "json": lambda: (json.dumps(document, indent=2) + "\n").encode(),
+        "csv": lambda: results.as_csv(document).encode(),
+        "html": lambda: page.page(document),
+        "trace": lambda: json.dumps(results.trace(study)).encode(),
+    }
+    for name, content in contents.items():
+        if (path := getattr(arguments, name)) is not None:
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content())
+            except OSError as error:
+                raise UsageError(f"--{name} {os.fspath(path)!r} cannot be written: {error.strerror}.") from None
+
+
+def _show(document: "Document", *, asked_weak: bool) -> None:
+    from abreast.scale import tables
+
+    sections = [
+        f"It failed on {plural(failure['workers'], 'worker')}:\n{textwrap.indent(printable(failure['error']), '  ')}"
+        for failure in document["failed"]
+    ]
+    if document["points"]:
+        ignored = " --weak cannot change a stock script's batches." if asked_weak and document["stock_script"] else ""
+        sections += [
+            _wrapped(tables.method(document) + ignored),
+            _text(tables.speeds(document)),
+            _text(tables.parts(document)),
+        ]
+        sections += [
+            f"{_wrapped(f'Predicted, not measured. {tables.PREDICTED}')}\n{_text(tables.predictions(document))}"
+        ]
+        findings = (_wrapped(f"{one['evidence']} {one['remedy']}", "  ") for one in document["verdict"])
+        sections += ["\n".join(["Verdict", *findings])]
+    print("\n\n".join(sections).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(text, 100, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def _text(table: "Table") -> str:
+    rows = [table.headings, *table.rows] if table.rows else []
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join([*("  ".join(map(str.rjust, row, widths)) for row in rows), *table.notes])

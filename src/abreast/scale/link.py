@@ -1,0 +1,44 @@
+"""A job of two workers that measures what a sum costs between them: `link.py FILE DEVICE BYTES`."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from abreast.device import choose_device
+from abreast.plan import make_plan
+from abreast.transport import Span, Transport, connect, find_place
+
+_SECONDS, _MOST_CALLS = 0.3, 200
+
+
+def _seconds(transport: Transport, device: torch.device, nbytes: int) -> float:
+    """Of a step's exchange and sum."""
+    transport.allocate(nbytes, [1, 1], device)
+    plan, spans, times = make_plan(2, 2), [Span(torch.float32, 0, nbytes)], list[float]()
+    began = time.perf_counter()
+    while transport.exchange("timing", len(times) < 3 or (sum(times) < _SECONDS and len(times) < _MOST_CALLS))[0]:
+        transport.reduce(plan, spans, 1.0)
+        times.append(time.perf_counter() - began)
+        began = time.perf_counter()
+    return median(times)
+
+
+def main(path: str, device_name: str, gradient_bytes: str) -> None:
+    place, results = find_place(), {}
+    device, nbytes = choose_device(device_name, place.local_rank), min(max(int(gradient_bytes), 1 << 20), 64 << 20)
+    for choice in ("auto", "gloo"):
+        transport = connect(place, choice, device)
+        latency, whole = (_seconds(transport, device, size) for size in (64, nbytes // 64 * 64))
+        results[choice] = {"latency": latency, "bytes_per_second": nbytes / max(whole - latency, whole / 10)}
+        transport.exchange("the end")
+        transport.close()
+    if place.rank == 0:
+        Path(path).write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

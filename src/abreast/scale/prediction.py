@@ -1,0 +1,67 @@
+"""What a step would take on more workers, or with a network between them. None of this is measured.
+
+Each worker is taken to have cores or a GPU of its own, and on a network a host of its own.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import linear_regression
+
+from abreast.scale.study import Study
+
+# Of an Ethernet frame of 1,538 bytes on the wire, TCP has 1,448 for data.
+_PAYLOAD = 1448 / 1538
+# A bucket can be sent once its gradients exist, which is on average half-way through the backward pass.
+_HIDDEN_SHARE_OF_BACKWARD = 0.5
+
+
+@dataclass(frozen=True)
+class Prediction:
+    workers: int
+    link_bits_per_second: float | None
+    """None on one host."""
+    step_seconds: float
+    communication_seconds: float
+    samples_per_second: float
+    efficiency: float
+
+
+def predict(study: Study, counts: Sequence[int], link_speeds: Sequence[float]) -> list[Prediction]:
+    """On one host for counts that were not measured with enough cores, and on each link for all."""
+    if not study.links or all(point.lacks for point in study.points):
+        return []
+    known = [point.workers for point in study.points if not point.lacks]
+    one_host = [_predict(study, workers, None) for workers in sorted({*counts} - {*known})]
+    linked = sorted({*counts, *study.design.workers} - {1})
+    return one_host + [_predict(study, workers, speed) for speed in link_speeds for workers in linked]
+
+
+def _predict(study: Study, workers: int, speed: float | None) -> Prediction:
+    base = next(point.typical for point in study.points if not point.lacks)
+    batch = sum(base.samples) * (1 if study.scaling == "strong" else workers / base.workers)
+    micro = study.facts.micro if study.scaling == "strong" else None
+    load = min(batch, math.ceil(math.ceil(batch / micro) / workers) * micro) if micro else batch / workers
+    fixed, each = _compute(study)
+    # In a ring, each worker sends this much, and the sum takes that many hops.
+    nbytes, hops = study.facts.gradient_bytes * 2 * (workers - 1) / workers, workers - 1
+    link = study.links["gloo" if speed or study.design.keep_gloo else "auto"]
+    if speed is None:
+        communication = link.latency * hops + nbytes / link.bytes_per_second
+    else:
+        transfer = nbytes / min(speed / 8 * _PAYLOAD, link.bytes_per_second)
+        backward = base.mean_seconds("backward", last_only=True)
+        communication = link.latency * hops + max(0.0, transfer - backward * _HIDDEN_SHARE_OF_BACKWARD)
+    step = fixed + each * load + communication
+    return Prediction(workers, speed, step, communication, batch / step, study.efficiency(batch / step, workers))
+
+
+def _compute(study: Study) -> tuple[float, float]:
+    """The seconds of a step that no worker count changes, and those for each sample of the busiest worker."""
+    trials = [point.typical for point in study.points if not point.lacks]
+    loads = [max(trial.samples) for trial in trials]
+    busy = [float(trial.busy.max(axis=1).mean()) for trial in trials]
+    fixed = min(trials[-1].mean_seconds("optimizer"), busy[-1])
+    if max(loads) > 1.2 * min(loads):
+        fixed = min(max(fixed, linear_regression(loads, busy).intercept), busy[-1])
+    return fixed, (busy[-1] - fixed) / loads[-1]

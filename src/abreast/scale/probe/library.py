@@ -1,0 +1,52 @@
+"""The probe for scripts on abreast's own API. Their runs neither read nor write a folder."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from abreast import loop
+from abreast.context import Context
+from abreast.data import Portion
+from abreast.gradients import Accumulator
+from abreast.gradients.overlap import Overlap
+from abreast.opening import Wishes
+from abreast.record import Record
+from abreast.run import Run
+from abreast.scale.probe.recorder import Recorder
+
+_COLLECTIVES = ("exchange", "gather", "reduce", "all_reduce", "all_gather")
+
+
+def watch(recorder: Recorder, batch_factor: float) -> None:
+    open_record, batches, portions_of = Record.open, Run.batches, loop._timed
+
+    def open_nothing(self: Record, wishes: Wishes) -> None:
+        context = self._context
+        recorder.facts.is_stock, recorder.facts.is_sharded = False, context.shards_optimizers
+        for name in _COLLECTIVES if context.transport.workers > 1 else ():
+            setattr(context.transport, name, recorder.timed("collective", getattr(context.transport, name)))
+        open_record(self, replace(wishes, folder=None, trackers=(), progress=False))
+        recorder.begin_anew()
+
+    def scaled_batches(self: Run, data: Any, *, size: int, micro: int, **options: Any) -> Any:
+        recorder.note_parameters(self._context.attached.contents().parameters.values())
+        if batch_factor != 1:  # A worker's share is to stay what it was, in micro-batches too.
+            size, micro = round(size * batch_factor), min(size, micro)
+        recorder.facts.micro = int(micro)
+        return batches(self, data, size=size, micro=micro, **options)
+
+    def portions(stream: Iterator[Portion], context: Context) -> Iterator[Portion]:
+        for portion in portions_of(iter(recorder.timed("data", partial(next, stream, None)), None), context):
+            recorder.step.samples += sum(micro_batch.samples for micro_batch in portion.micro_batches)
+            yield portion
+            recorder.end_step()
+
+    for owner, name, replacement in [
+        (Record, "open", open_nothing),
+        (Run, "batches", scaled_batches),
+        (loop, "_timed", portions),
+        (Accumulator, "backward", recorder.timed("backward", Accumulator.backward)),
+        (Overlap, "finish", recorder.timed("collective", Overlap.finish)),
+    ]:
+        setattr(owner, name, replacement)

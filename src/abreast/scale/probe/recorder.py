@@ -1,0 +1,94 @@
+"""Keeps one worker's timeline, and hands it in when it is long enough. The study then ends the job."""
+
+import functools
+import os
+import resource
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from abreast.scale.timeline import Orders, Step, Timeline
+
+_SECONDS, _FEWEST_STEPS, _MOST_STEPS = 3.0, 3, 2000
+
+
+class Recorder:
+    def __init__(self, orders: Orders) -> None:
+        self.step = Step(time.perf_counter())
+        self._timeline = Timeline()
+        self.facts = self._timeline.facts
+        self._orders = orders
+        self._path = orders.path_of(os.environ["RANK"])
+        self._pid, self._thread = os.getpid(), threading.get_ident()
+        self._open: set[str] = set()
+        self._device = torch.device("cpu")
+        self._is_done = False
+
+    def now(self) -> float:
+        """Once an accelerator has done all that it was given."""
+        if self._device.type != "cpu" and os.getpid() == self._pid:
+            torch.accelerator.synchronize(self._device)
+        return time.perf_counter()
+
+    def note(self, kind: str, began: float) -> None:
+        if not self._is_done:
+            self.step.spans.append((kind, began, self.now()))
+
+    def timed(self, kind: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Calls within one of the same kind, and those on other threads, do not count."""
+
+        @functools.wraps(function)
+        def timing(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or kind in self._open or threading.get_ident() != self._thread:
+                return function(*args, **kwargs)
+            self._open.add(kind)
+            began = self.now()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._open.remove(kind)
+                self.note(kind, began)
+
+        return timing
+
+    def note_parameters(self, parameters: Iterable[torch.Tensor]) -> None:
+        trained = {parameter for parameter in parameters if parameter.requires_grad}
+        self.facts.gradient_bytes = max(self.facts.gradient_bytes, sum(p.numel() * p.itemsize for p in trained))
+        self._device = next((p.device for p in trained if p.device.type != "cpu"), self._device)
+
+    def begin_anew(self) -> None:
+        self._timeline.steps.clear()
+        self.step = Step(self.now())
+
+    def end_step(self) -> None:
+        self.step.ended = now = self.now()
+        step, self.step = self.step, Step(now)
+        if self._is_done:
+            return
+        steps, orders = self._timeline.steps, self._orders
+        steps.append(step)
+        self.facts.threads = torch.get_num_threads()
+        measured = len(steps) - orders.warmup
+        if orders.steps is not None:
+            is_enough = measured >= orders.steps
+        else:
+            is_enough = measured >= _FEWEST_STEPS and now - steps[orders.warmup].began >= _SECONDS
+        if is_enough or (orders.steps is None and measured >= _MOST_STEPS):
+            self._timeline.is_complete = True
+            self.hand_in()
+
+    def hand_in(self) -> None:
+        if self._is_done or os.getpid() != self._pid:
+            return
+        self._is_done, facts = True, self.facts
+        facts.peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << (0 if sys.platform == "darwin" else 10)
+        facts.device = self._device.type
+        if facts.device != "cpu":
+            module = torch.get_device_module(self._device)
+            facts.devices = module.device_count()
+            facts.peak_device_bytes = getattr(module, "max_memory_allocated", int)()
+        self._timeline.write(self._path)

@@ -1,0 +1,96 @@
+"""A study as JSON, as CSV and as a Chrome trace. The table and the page are made from the first."""
+
+import csv
+import io
+from collections.abc import Sequence
+from dataclasses import asdict
+from statistics import fmean
+from typing import Any
+
+from abreast import cores
+from abreast.scale.measuring import PARTS, split_collectives
+from abreast.scale.prediction import Prediction
+from abreast.scale.study import Point, Study
+from abreast.scale.verdict import verdict
+
+Document = dict[str, Any]
+
+
+def document(study: Study, predictions: Sequence[Prediction]) -> Document:
+    design, measured = study.design, bool(study.points)
+    return {
+        "command": [design.target, *design.arguments],
+        "stock_script": study.facts.is_stock if measured else None,
+        "scaling": study.scaling,
+        "steps": study.steps,
+        "warmup": design.warmup,
+        "cores": cores.count(),
+        "gradient_bytes": study.facts.gradient_bytes if measured else None,
+        "points": [_point(study, point) for point in study.points],
+        "failed": [{"workers": point.workers, "error": point.error} for point in study.failed],
+        "verdict": [finding._asdict() for finding in verdict(study)] if measured else [],
+        "links": {name: link._asdict() for name, link in study.links.items()},
+        "predictions": list(map(asdict, predictions)),
+    }
+
+
+def _point(study: Study, point: Point) -> Document:
+    trial, speed = point.typical, point.typical.samples_per_second
+    seconds = (trial.ranks.sum(axis=1) * (study.steps or 1)).tolist()
+    return {
+        "workers": point.workers,
+        "batch": trial.batch if trial.counts_samples else None,
+        "seconds": {"min": min(seconds), "mean": fmean(seconds), "max": max(seconds)},
+        "step_seconds": trial.step_seconds,
+        "samples_per_second": speed,
+        "spread": dict(zip(("min", "max"), point.spread, strict=True)),
+        "speedup": study.speedup(speed),
+        "efficiency": study.efficiency(speed, point.workers),
+        "shares": dict(zip(PARTS, trial.shares, strict=True)),
+        "peak_bytes": max(facts.peak_bytes for facts in trial.facts),
+        "peak_device_bytes": max(facts.peak_device_bytes for facts in trial.facts),
+        "slowest_rank": trial.slowest_rank,
+        "lacks": point.lacks,
+        "repeats": len(point.trials),
+        "measured_steps": len(trial.steps),
+        "ranks": [dict(zip(PARTS, own, strict=True)) for own in trial.ranks.tolist()],
+    }
+
+
+def as_csv(results: Document) -> str:
+    """A row for each point that was measured."""
+    rows = []
+    for point in results["points"]:
+        row: dict[str, object] = {}
+        for key, value in point.items():
+            if key != "ranks":
+                row |= (
+                    {f"{key}_{part}": one for part, one in value.items()} if isinstance(value, dict) else {key: value}
+                )
+        rows.append(row)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]) if rows else ["workers"])
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def trace(study: Study) -> Document:
+    """Each count's typical trial is a process, and its ranks are threads."""
+    events: list[Document] = []
+    for point in study.points:
+        steps, pid = point.typical.steps, point.workers
+        origin = min(step.began for step in steps[0])
+        events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": f"workers: {pid}"}})
+        for rank in range(pid):
+            events.append({"ph": "M", "name": "thread_name", "pid": pid, "tid": rank, "args": {"name": f"rank {rank}"}})
+        for ranks in steps:
+            for rank, (step, spans) in enumerate(zip(ranks, split_collectives(ranks), strict=True)):
+                # Whole microseconds, so that rounding never lets a span stick out of the one around it.
+                for name, *times in [("step", step.began, step.ended), *spans]:
+                    began, ended = (round((time - origin) * 1e6) for time in times)
+                    if ended > began:
+                        events.append(
+                            {"ph": "X", "name": name, "pid": pid, "tid": rank, "ts": began, "dur": ended - began}
+                        )
+    return {"traceEvents": events, "displayTimeUnit": "ms"}

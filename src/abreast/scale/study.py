@@ -1,0 +1,151 @@
+"""Runs the trials of a study in turns, and keeps what each worker count gave."""
+
+import contextlib
+import json
+import math
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from abreast import cores
+from abreast.scale import trials
+from abreast.scale.measuring import Trial, measure
+from abreast.scale.timeline import Facts, Orders
+
+_ALIKE = 0.1
+
+
+@dataclass(frozen=True)
+class Design:
+    target: str
+    arguments: Sequence[str]
+    is_recipe: bool
+    workers: Sequence[int]
+    """In rising order."""
+    weak: bool = False
+    steps: int | None = None
+    warmup: int = 3
+    repeats: int = 3
+    timeout: float = 600
+    keep_gloo: bool = False
+
+    def command(self, workers: int) -> list[str]:
+        if not self.is_recipe:
+            return ["run", "-n", str(workers), *["--keep-gloo"] * self.keep_gloo, "--", self.target, *self.arguments]
+        own = ["--epochs", "1000000"]  # The study ends it.
+        if self.target == "convnet":  # Its batch size is a worker's, so it has its own ways to scale.
+            own += ["--weak"] if self.weak else ["--together", str(self.workers[-1])]
+        return ["train", self.target, "-n", str(workers), *own, *self.arguments]
+
+    def batch_factor(self, workers: int) -> float:
+        return workers / self.workers[0] if self.weak and not (self.is_recipe and self.target == "convnet") else 1
+
+
+@dataclass
+class Point:
+    workers: int
+    trials: list[Trial] = field(default_factory=list)
+    error: str | None = None
+
+    @property
+    def typical(self) -> Trial:
+        """The trial of median speed, or the faster of two."""
+        return sorted(self.trials, key=lambda trial: trial.samples_per_second)[len(self.trials) // 2]
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        speeds = [trial.samples_per_second for trial in self.trials]
+        return min(speeds), max(speeds)
+
+    @property
+    def lacks(self) -> str | None:
+        """cores or GPUs, if its workers have to share those."""
+        facts = self.trials[0].facts[0]
+        if facts.device != "cpu" and self.workers > facts.devices:
+            return "GPUs"
+        return "cores" if self.workers * facts.threads > cores.count() else None
+
+
+class Link(NamedTuple):
+    """What a sum between two workers costs."""
+
+    latency: float
+    bytes_per_second: float
+
+
+class Study:
+    def __init__(self, design: Design) -> None:
+        self.design = design
+        self.steps = design.steps
+        """Measured in each trial. The first one may decide it."""
+        self.links: dict[str, Link] = {}
+        """On this host's fastest way, `auto`, and on `gloo`."""
+        self._points = [Point(workers) for workers in design.workers]
+
+    def run(self, tell: Callable[[str], None]) -> None:
+        """Counts take turns, so that a change in the machine's speed falls on all of them."""
+        design = self.design
+        for repeat in range(design.repeats):
+            for point in self._points[:: -1 if repeat % 2 else 1]:
+                if point.error is None:
+                    tell(f"round {repeat + 1} of {design.repeats}, on {point.workers}")
+                    self._try(point)
+        if self.points:
+            tell("the link between two workers")
+            self._measure_links()
+
+    def _try(self, point: Point) -> None:
+        design = self.design
+        with tempfile.TemporaryDirectory(prefix="abreast-scale-", ignore_cleanup_errors=True) as folder:
+            orders = Orders(Path(folder), design.warmup, self.steps, design.batch_factor(point.workers))
+            try:
+                timelines = trials.timelines(design.command(point.workers), point.workers, orders, design.timeout)
+            except trials.TrialError as error:
+                point.error = str(error)
+                return
+        point.trials.append(trial := measure(timelines, design.warmup))
+        self.steps = self.steps or len(trial.steps)
+
+    def _measure_links(self) -> None:
+        facts = self.facts
+        with tempfile.TemporaryDirectory(prefix="abreast-scale-", ignore_cleanup_errors=True) as folder:
+            path = Path(folder, "links.json")
+            command = ["run", "-n", "2", "-m", "abreast.scale.link", str(path), facts.device, str(facts.gradient_bytes)]
+            with contextlib.suppress(trials.TrialError):  # There is no prediction then, and the output says so.
+                trials.run(command, {}, Path(folder), self.design.timeout, lambda: False)
+                self.links = {name: Link(**link) for name, link in json.loads(path.read_text()).items()}
+
+    @property
+    def points(self) -> list[Point]:
+        """Those that have a measurement."""
+        return [point for point in self._points if point.trials]
+
+    @property
+    def failed(self) -> list[Point]:
+        return [point for point in self._points if point.error is not None]
+
+    @property
+    def facts(self) -> Facts:
+        return self.points[0].trials[0].facts[0]
+
+    def speedup(self, samples_per_second: float) -> float:
+        """Over the fewest workers that were measured."""
+        return samples_per_second / self.points[0].typical.samples_per_second
+
+    def efficiency(self, samples_per_second: float, workers: int) -> float:
+        return self.speedup(samples_per_second) * self.points[0].workers / workers
+
+    @property
+    def scaling(self) -> str:
+        """strong, weak, neither or unknown. A stock script's own batches decide it."""
+        if self.points and not self.facts.is_stock:
+            return "weak" if self.design.weak else "strong"
+        if len(self.points) < 2 or not all(point.typical.counts_samples for point in self.points):
+            return "unknown"
+        for name, power in (("strong", 0), ("weak", 1)):
+            first, *rest = (point.typical.batch / point.workers**power for point in self.points)
+            if all(math.isclose(first, other, rel_tol=_ALIKE) for other in rest):
+                return name
+        return "neither"

@@ -1,0 +1,51 @@
+"""A run's sharded optimizers."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from abreast.sharding.elementwise import require_elementwise
+from abreast.sharding.sharded import Sharded
+from abreast.transport import Transport
+
+
+class Shards:
+    def __init__(
+        self, transport: Transport, device: torch.device, attached: Callable[[], Iterable[torch.Tensor]]
+    ) -> None:
+        self._transport = transport
+        self._device = device
+        self._attached = attached
+        self._sharded: dict[Optimizer, Sharded] = {}
+
+    def follow(self, objects: Mapping[str, Any]) -> None:
+        """Shard the optimizers among all that is attached, and release those that have been replaced."""
+        optimizers = {thing: name for name, thing in objects.items() if isinstance(thing, Optimizer)}
+        for replaced in [optimizer for optimizer in self._sharded if optimizer not in optimizers]:
+            self._sharded[replaced].join()
+            self._sharded.pop(replaced).close()
+        for optimizer, name in optimizers.items():
+            if optimizer not in self._sharded:
+                require_elementwise(name, optimizer, self._device)
+                self._sharded[optimizer] = Sharded(optimizer, self._transport, self._attached)
+
+    @property
+    def has_slices(self) -> bool:
+        """If so, no worker can take a checkpoint by itself."""
+        return any(sharded.sliced_state() for sharded in self._sharded.values())
+
+    @contextmanager
+    def whole_on_first_worker(self, *, wanted: bool) -> Iterator[None]:
+        """If that worker wants it."""
+        with ExitStack() as wholes:
+            if self.has_slices and self._transport.exchange("run.batches", wanted)[0]:
+                for sharded in self._sharded.values():
+                    wholes.enter_context(sharded.whole_on_first_worker())
+            yield
+
+    def close(self) -> None:
+        while self._sharded:
+            self._sharded.popitem()[1].close()
