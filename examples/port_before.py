@@ -25,7 +25,7 @@ rank, workers = dist.get_rank(), dist.get_world_size()
 torch.manual_seed(0)
 
 points = torch.randn(2500, 2)
-rings = (2 * points.norm(dim=1)).long() % 2
+rings = points.norm(dim=1).long() % 2
 train_set, test_set = TensorDataset(points[:2000], rings[:2000]), TensorDataset(points[2000:], rings[2000:])
 model = nn.Sequential(nn.Linear(2, 128), nn.ReLU(), nn.Dropout(0.1), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 2))
 optimizer = torch.optim.AdamW(model.to(device).parameters(), lr=0.005)

@@ -4,7 +4,8 @@ import re
 import shutil
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.constants
+import huggingface_hub.errors
 import pytest
 from commands import document, summary
 from jobs import launch

@@ -129,6 +129,16 @@ def test_compression_takes_every_kind_of_model_and_survives_a_bad_step(compress)
     assert history[-1] < 0.9 * history[13]
 
 
+def test_power_sgd_recovers_from_gradients_of_zero():
+    def muted_at_first(model, x, step):
+        yield next(copying(model, x, step)) * (step > 14)
+
+    history = results(2, partial(train, muted_at_first, 60, 64, exact=False, compress="powersgd-1"), transport="gloo")[
+        0
+    ][2]
+    assert history[-1] < 0.6 * history[12]
+
+
 @pytest.mark.parametrize(("compress", "words"), [("bfloat16", "Pass exact=False"), ("zip", "compress is 'zip'")])
 def test_a_wrong_wish_is_explained(compress, words):
     with pytest.raises(abreast.UsageError, match=words), abreast.start(compress=compress):

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import os
+import signal
 import sys
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from abreast.scale.timeline import Facts, Step, Timeline
 from abreast.scale.verdict import verdict
 
 PLANTS = """
-import os, sys, time, torch
+import os, shutil, sys, time, torch
 plant, rank, workers = sys.argv[1], int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 class Data:
     def __len__(self):
@@ -48,8 +50,13 @@ for x in torch.utils.data.DataLoader(data, 8 // workers if "strong" in sys.argv 
     optimizer.step()
     if rank == 0:
         torch.save(model.state_dict(), "draft.pt")
+        if os.path.exists("best.pt"):
+            os.remove("best.pt")
         os.replace("draft.pt", "best.pt")
-        assert "weight" in torch.load("best.pt")
+        shutil.rmtree("old", ignore_errors=True)
+        shutil.copyfile("best.pt", "copy.pt")
+        with open("new.pt", "wb") as file:
+            torch.save(torch.load("best.pt"), file)
 """
 BY_HAND = """
 torch.distributed.init_process_group("gloo")
@@ -70,6 +77,8 @@ def scale(monkeypatch, capsys):
             job = Job(*arguments[1:], command=arguments[0])
         with job:
             job.wait_for(is_done)
+            if is_done():
+                trials.end(job.pid)
             if not is_done() and job.finish(None).status:
                 raise trials.TrialError(job.err)
 
@@ -83,6 +92,7 @@ def scale(monkeypatch, capsys):
         return json.loads(Path("out/s.json").read_text()) if status < 2 else None, shown.out + shown.err
 
     monkeypatch.setattr(trials, "run", run_trial)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(cores, "count", lambda: 2)
     return scale
 
@@ -97,12 +107,15 @@ def test_a_planted_slow_rank_is_named(scale, body):
 
 @pytest.mark.parametrize(("body", "setting"), [(OURS, "loaders"), (STOCK, "num_workers")], ids=["abreast", "stock"])
 def test_a_planted_slow_data_set_is_named_and_the_users_files_stay(scale, body, setting):
-    Path("best.pt").write_text("mine")
+    Path("old/deep").mkdir(parents=True)
+    for name in (mine := ["best.pt", "copy.pt", "old/deep/1.pt"]):
+        Path(name).write_text(name)
     results, _ = scale(script(PLANTS + body), "data", "strong")
     assert (results["verdict"][0]["limit"], results["scaling"]) == ("data", "strong")
     assert setting in results["verdict"][0]["remedy"]
     assert [point["batch"] for point in results["points"]] == [8, 8]
-    assert (Path("best.pt").read_text(), Path("run").exists()) == ("mine", False)
+    assert [Path(name).read_text() for name in mine] == mine
+    assert {"run", "draft.pt", "new.pt"}.isdisjoint(os.listdir())
 
 
 @pytest.mark.parametrize(("body", "batches"), [(OURS, [8, 16]), (STOCK, [8, 16]), (BY_HAND, [5, 10])], ids=range(3))

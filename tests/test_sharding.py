@@ -38,6 +38,22 @@ class Normalised(Lion):
         return self.state[p]["mean"] / self.state[p]["mean"].norm()
 
 
+class Rebinding(optim.Optimizer):
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr})
+
+    def step(self):
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                p.data = p.data - group["lr"] * (p.grad / p.grad.norm() if group.get("adapts") else p.grad)
+
+
+def hooked(groups):
+    optimizer = optim.SGD(groups, 0.1)
+    optimizer.register_step_post_hook(lambda *_: groups[0]["params"][0].data.mul_(0.9).size() and None)
+    return optimizer
+
+
 class Net(nn.Module):
     """Channels last, odd sizes, a tied weight, a rare layer, a half-precision one, and parameters too small to cut."""
 
@@ -58,6 +74,8 @@ OPTIMIZERS = {
     **{kind.__name__: kind for kind in (optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop)},
     "fused AdamW": partial(optim.AdamW, fused=True, amsgrad=True),
     "foreach AdamW": partial(optim.AdamW, foreach=True),
+    "Rebinding": Rebinding,
+    "with a hook from before": hooked,
     "SGD": partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True),
 }
 
@@ -86,6 +104,13 @@ def add_group(model, optimizer, step):
         optimizer.add_param_group({"params": [model.halved.bias]})
 
 
+def hook_later(model, optimizer, step):
+    if step == 0:
+        optimizer.register_step_pre_hook(
+            lambda own, *_: nn.utils.clip_grad_norm_(own.param_groups[0]["params"], 0.01).size() or None
+        )
+
+
 def train(make=optim.AdamW, meddle=None, folder=None, steps=6, **settings):
     with abreast.start(folder, **settings) as run:
         model = Net()
@@ -108,7 +133,7 @@ def train(make=optim.AdamW, meddle=None, folder=None, steps=6, **settings):
 
 
 CASES = {name: partial(train, make) for name, make in OPTIMIZERS.items()}
-CASES |= {meddle.__name__: partial(train, meddle=meddle) for meddle in (clamp, rebind, reload, add_group)}
+CASES |= {meddle.__name__: partial(train, meddle=meddle) for meddle in (clamp, rebind, reload, add_group, hook_later)}
 
 
 @cache
@@ -177,10 +202,28 @@ def test_a_loop_that_is_left_still_gets_its_checkpoints(tmp_path):
                     run.log(score=-abs(run.step - 3))
                     if run.step % 3 == 0:
                         break
+            optimizer.param_groups[0]["lr"] = 0
+            model.weight.data.zero_()
 
     results(2, work)
     assert abreast.load("run", best=True).step == 3
-    assert (abreast.load("run").step, abreast.load("run")["optimizer"]["state"][0]["exp_avg"].shape) == (6, (64, 64))
+    last, final = abreast.load("run/checkpoints/step-00000006"), abreast.load("run")
+    assert last["optimizer"]["state"][0]["exp_avg"].shape == (64, 64)
+    assert last["optimizer"]["param_groups"][0]["lr"] > 0
+    assert (last["model"]["weight"].any(), final["model"]["weight"].any()) == (True, False)
+
+
+def test_an_alias_from_before_the_first_step_stays_live():
+    def work():
+        with abreast.start(shard_optimizer=True) as run:
+            model = nn.Linear(64, 64)
+            run.attach(model=model, optimizer=(optimizer := optim.Adam(model.parameters())))
+            alias = model.state_dict() if run.rank == 1 else None
+            for batch in run.batches(torch.randn(8, 64), size=4, micro=1):
+                optimizer.step(lambda batch=batch: [batch.backward(model(x).mean()) for x in batch])
+            return bits(alias or model.state_dict())
+
+    agreed(2, work)
 
 
 def test_state_dict_on_one_worker_is_an_error_and_no_hang():
@@ -193,11 +236,12 @@ def test_state_dict_on_one_worker_is_an_error_and_no_hang():
         assert "state_dict of a sharded optimizer" in str(error)
 
 
-@pytest.mark.parametrize("kind", [optim.Adafactor, optim.LBFGS, optim.Muon, Normalised])
+@pytest.mark.parametrize("kind", [optim.Adafactor, optim.LBFGS, optim.Muon, Normalised, Rebinding])
 def test_an_optimizer_that_is_not_element_wise_is_refused_by_name(kind):
     def work():
         with abreast.start(shard_optimizer=True) as run:
-            run.attach(model=(model := nn.Linear(9, 9, bias=False)), optimizer=kind(model.parameters()))
+            model = nn.Linear(9, 9, bias=False)
+            run.attach(model=model, optimizer=kind([{"params": [model.weight], "adapts": True}]))
 
     with pytest.raises(abreast.UsageError, match=f"is a {kind.__name__}, which is not element-wise"):
         results(1, work)

@@ -1,7 +1,7 @@
 """The objects that a run keeps alike on all workers."""
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -46,9 +46,6 @@ class Attached:
         if not self._contents.is_current():
             self._contents = Contents(self.objects)
         return self._contents
-
-    def tensors(self) -> Iterable[torch.Tensor]:
-        return self.contents().tensors().values()
 
     def weights_sha256(self) -> str:
         """Of the parameters and persistent buffers, in order. Names stay out, as torch.compile changes them."""

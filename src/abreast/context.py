@@ -38,7 +38,7 @@ class Context:
         self.attached = Attached(transport, device, self.notices)
         self.slots = Slots(transport, device)
         self.compressor: compression.Compressor | None = None
-        self.shards = Shards(transport, device, self.attached.tensors)
+        self.shards = Shards(transport, device)
         self.shards_optimizers = False
         self.guard = StepGuard(self.attached, self.notices)
         self.step = 0

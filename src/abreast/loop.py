@@ -109,6 +109,7 @@ class Loop:
             context.attached.look_for_drift(f"before step {context.step}")
         if progress is not None:
             progress.advance(portion.epoch, portion.global_samples, ends_epoch=portion.ends_epoch)
+        context.shards.before_batch()
         seed = derive(self._feed.seed, "step", self._leg.position.batches)
         reseed(seed, context.device)
         context.guard.left_early, context.itinerary.batch_step = False, context.step

@@ -1,10 +1,11 @@
 """Decides when rank 0 takes a checkpoint, and has it written beside the training."""
 
+import copy
 import math
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -50,6 +51,8 @@ class _Snapshot:
     is_written: bool
     after_break: bool = False
     """An exception leaves a loop in the same way, perhaps in the middle of an update."""
+    deferred: dict[str, tuple[Optimizer, list[dict[str, Any]]]] = field(default_factory=dict)
+    """Sharded optimizers and their groups' options. The other workers may not be at a `break` to join their state."""
 
 
 class Saver:
@@ -117,12 +120,7 @@ class Saver:
         """Python ignores what a closing generator raises, so the writer's error is left for later."""
         if self._is_current():  # It is from this step's boundary, after which the script will leave again.
             return
-        if self._writing is not None and self._writing.exception() is not None:
-            return
-        if self._context.shards.has_slices:  # The others may not be here, since an exception looks the same.
-            if self._has_new_best:
-                self._write_best_weights()
-        elif self._take(None):
+        if (self._writing is None or self._writing.exception() is None) and self._take(None):
             assert self._snapshot is not None
             self._snapshot.after_break = True
 
@@ -141,7 +139,9 @@ class Saver:
         self._free_camera()
         self._look_for_unattached()
         everything = {**objects, state.REST: _Plain(state.rest_of(objects, context.attached.contents()))}
-        captured = {name: state.capture(name, thing) for name, thing in everything.items()}
+        sliced = [name for name, thing in objects.items() if isinstance(thing, Optimizer) and context.shards.has_slices]
+        deferred = {name: (objects[name], _options(objects[name])) for name in sliced}
+        captured = {name: state.capture(name, thing) for name, thing in everything.items() if name not in deferred}
         plain = Encoder("the run").encode
         contents = {
             "run": self._journal.document["id"],
@@ -158,7 +158,7 @@ class Saver:
             "state": {name: node for name, (node, _) in captured.items()},
         }
         files = self._camera.take({state.file_of(name): tensors for name, (_, tensors) in captured.items()})
-        self._snapshot = _Snapshot(contents, files, is_written=context.step == self._saved_step)
+        self._snapshot = _Snapshot(contents, files, is_written=context.step == self._saved_step, deferred=deferred)
         return True
 
     def _take_weights(self) -> tuple[dict[str, Any], dict[str, File]]:
@@ -196,10 +196,17 @@ class Saver:
         is_best = self._has_new_best and self.best is not None and self.best["step"] <= step
         if is_best:
             self._best_written, self._has_new_best = self.best, False
-        contents = self._snapshot.contents | {"best": self._best_written, "is_best": is_best}
-        self._snapshot.is_written = True
-        self._saved_step, self._saved_time = step, time.monotonic()
-        self._writing = self._writer.submit(self._store, contents, self._snapshot.files)
+        contents, files = (
+            self._snapshot.contents | {"best": self._best_written, "is_best": is_best},
+            self._snapshot.files,
+        )
+        if self._snapshot.deferred and (self._context.shards.has_slices or not self._is_current()):
+            del contents["loops"]  # No run can resume from it.
+        else:
+            contents, files = _with_deferred(contents, files, self._snapshot)
+            self._snapshot.is_written = True
+            self._saved_step, self._saved_time = step, time.monotonic()
+        self._writing = self._writer.submit(self._store, contents, files)
 
     def _store(self, contents: dict[str, Any], files: dict[str, File]) -> None:
         self._journal.sync()
@@ -231,6 +238,25 @@ class Saver:
 
     def close(self) -> None:
         self._writer.shutdown()
+
+
+def _options(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [
+        copy.deepcopy({key: one for key, one in group.items() if key != "params"}) for group in optimizer.param_groups
+    ]
+
+
+def _with_deferred(
+    contents: dict[str, Any], files: dict[str, File], snapshot: _Snapshot
+) -> tuple[dict[str, Any], dict[str, File]]:
+    """No step has changed their state since, but a scheduler may have changed their options."""
+    for name, (optimizer, options) in snapshot.deferred.items():
+        whole = optimizer.state_dict()
+        groups = [now | then for now, then in zip(whole["param_groups"], options, strict=False)]
+        node, tensors = state.capture(name, _Plain(whole | {"param_groups": groups}))
+        contents = contents | {"state": contents["state"] | {name: node}}
+        files = files | Camera().take({state.file_of(name): tensors})
+    return contents, files
 
 
 @dataclass

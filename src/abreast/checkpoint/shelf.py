@@ -66,7 +66,7 @@ class Shelf:
                     own.append(checkpoint)
             except DamageError as damage:
                 _pass_over(path, damage)
-        bests = [checkpoint for checkpoint in own if checkpoint.contents["is_best"]][:1] if best else []
+        bests = [checkpoint for checkpoint in own if checkpoint.contents.get("is_best")][:1] if best else []
         for checkpoint in [*bests, *(checkpoint for checkpoint in own if checkpoint not in bests)]:
             try:
                 _verify(checkpoint)

@@ -32,8 +32,8 @@ def load(
     """The class's defaults, then a preset's, then the file's. `preset` overrides the one that the file names."""
     try:
         values = _options(path, config_class) if path else {}
-        if presets and (preset := preset or values.get("preset")) in presets:
-            values = {**presets[preset], **values, "preset": preset}
+        if presets and (preset := preset or values.get("preset", "")) in presets:
+            values = {**presets[str(preset)], **values, "preset": preset}
         return config_class(**values)
     except UsageError as error:
         raise UsageError(printable(f"{path}: {error}")) from None

@@ -5,8 +5,10 @@ import json
 import math
 import os
 import re
+import signal
 import sys
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,7 +32,7 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         help="measure how a job scales, and say what limits it",
         usage="abreast scale RECIPE_OR_SCRIPT [OPTION ...] [--] [ARG ...]",
         description="Run a recipe, an abreast script or a stock DDP script for some steps at each worker count. "
-        "The script really runs, but its run folder and the files that it gives torch.save by name are left alone. "
+        "The script really runs, but files that it replaces or removes are put back after each trial. "
         "Arguments that are not listed here, and all after --, are the script's.",
         allow_abbrev=False,
     )
@@ -60,6 +62,9 @@ def _scale(arguments: argparse.Namespace, rest: list[str]) -> None:
     for name in _OUTPUTS:
         _require_writable(name, getattr(arguments, name))
     status = 0
+    for stop in (signal.SIGTERM, signal.SIGHUP):  # So that the job is ended, and the user's files are put back.
+        if signal.getsignal(stop) is signal.SIG_DFL:
+            signal.signal(stop, signal.default_int_handler)
     try:
         study.run(lambda what: notify(f"measuring {what}"))
     except KeyboardInterrupt:
@@ -124,7 +129,7 @@ def _require_writable(flag: str, path: Path | None) -> None:
 def _write(arguments: argparse.Namespace, study: "Study", document: "Document") -> None:
     from abreast.scale import page, results
 
-    contents = {
+    contents: dict[str, Callable[[], bytes]] = {
         "json": lambda: (json.dumps(document, indent=2) + "\n").encode(),
         "csv": lambda: results.as_csv(document).encode(),
         "html": lambda: page.page(document),

@@ -167,7 +167,7 @@ class Accumulator:
         """
         if earlier or self._had_gradient:
             self._follow_first_worker(earlier)
-        finite = self._overlap and self._overlap.finish(used, scale, spoilt_anywhere=spoilt)
+        finite = None if self._overlap is None else self._overlap.finish(used, scale, spoilt_anywhere=spoilt)
         if self._transport.overlaps and self._compressor is None:
             self._expect(used, spoilt=spoilt)
         if finite is None:
@@ -198,7 +198,7 @@ class Accumulator:
         for span in spans:
             stretch = span.of(self._slots.first)
             own = stretch.mul_(scale) if self._stack else stretch.zero_()
-            finite &= self._compressor.sum(own, self._slots.views_within(span))
+            finite &= self._compressor.sum(own, self._slots.views_within(span), (self._slots.allocations, span))
         return finite
 
     def _follow_first_worker(self, earlier: int) -> None:

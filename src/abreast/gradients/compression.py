@@ -1,9 +1,11 @@
 """Sums of gradients that send less, and give up some accuracy for it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any, cast
+from unittest import mock
 
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
@@ -36,7 +38,7 @@ class Halving:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
-    def sum(self, stretch: torch.Tensor, _gradients: Sequence[torch.Tensor]) -> bool:
+    def sum(self, stretch: torch.Tensor, _gradients: Sequence[torch.Tensor], _place: Hashable) -> bool:
         """In place. Returns True if the result is known to be finite."""
         halved = stretch.to(torch.bfloat16) if stretch.itemsize > 2 else stretch
         self._transport.all_reduce(halved)
@@ -49,22 +51,28 @@ class PowerSGD:
     def __init__(self, transport: Transport, rank: int) -> None:
         self._group = _Group(transport)
         self._rank = rank
-        # A stretch is known by its place and length, since loops over a batch may use different parameters.
-        self._state_of = lru_cache(maxsize=256)(self._new_state)
+        self._state_of = lru_cache(maxsize=32)(self._new_state)
+        self._generator = torch.Generator().manual_seed(0)
 
-    def _new_state(self, _address: int, _length: int) -> PowerSGDState:
+    def _new_state(self, _place: Hashable) -> PowerSGDState:
         return PowerSGDState(cast(Any, self._group), self._rank, _PLAIN_STEPS, orthogonalization_epsilon=1e-8)
 
-    def sum(self, stretch: torch.Tensor, gradients: Sequence[torch.Tensor]) -> bool:
-        """In place. `gradients` are the views that lie in the stretch."""
-        state = self._state_of(stretch.data_ptr(), len(stretch))
-        averaged = powerSGD_hook(state, cast(Any, _Bucket(stretch.mul_(self._group.size()), gradients)))
+    def sum(self, stretch: torch.Tensor, gradients: Sequence[torch.Tensor], place: Hashable) -> bool:
+        """In place. `gradients` are the views that lie in the stretch, and `place` names it alike on all workers."""
+        state = self._state_of(place)
+        # Wherever there is a GPU, the hook would synchronise it by the name of the CPU.
+        with mock.patch("torch.cuda.synchronize") if stretch.is_cpu and torch.cuda.is_available() else nullcontext():
+            averaged = powerSGD_hook(state, cast(Any, _Bucket(stretch.mul_(self._group.size()), gradients)))
         if self._group.error is not None:  # A future would show it only as text.
             raise self._group.error
         averaged.wait()
         if not (finite := looks_finite([stretch])):  # It would spoil every later step.
             for memory in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
                 memory.clear()
+        for factors in state.q_memory_dict.values():  # The next step starts from these, and would never leave zero.
+            if count := int((zeros := factors == 0).sum()):
+                noise = torch.randn(count, generator=self._generator) * max(1e-8, torch.finfo(factors.dtype).tiny)
+                factors[zeros] = noise.to(factors)
         return finite
 
 

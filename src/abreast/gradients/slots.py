@@ -24,6 +24,7 @@ class Slots:
         self.parameters: list[torch.Tensor] = []
         self.views: list[list[torch.Tensor]] = []
         """By slot, then by parameter."""
+        self.allocations = 0
         self.first = torch.empty(0)
         """The bytes of the slot that receives the result."""
         self.expectations: dict[int, int] = {}
@@ -86,7 +87,7 @@ class Slots:
             self.places.append(Span(parameter.dtype.to_real(), nbytes, nbytes + padded))
             nbytes += padded
         slots = self._transport.allocate(nbytes, counts, self._device)
-        self.first = slots[0]
+        self.first, self.allocations = slots[0], self.allocations + 1
         for slot in slots:
             self.views.append([_view(slot, place, p) for place, p in zip(self.places, self.parameters, strict=True)])
 

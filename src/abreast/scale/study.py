@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from abreast import cores
-from abreast.scale import trials
+from abreast.scale import keeping, trials
 from abreast.scale.measuring import Trial, measure
 from abreast.scale.timeline import Facts, Orders
 
@@ -98,13 +99,16 @@ class Study:
 
     def _try(self, point: Point) -> None:
         design = self.design
-        with tempfile.TemporaryDirectory(prefix="abreast-scale-", ignore_cleanup_errors=True) as folder:
-            orders = Orders(Path(folder), design.warmup, self.steps, design.batch_factor(point.workers))
-            try:
-                timelines = trials.timelines(design.command(point.workers), point.workers, orders, design.timeout)
-            except trials.TrialError as error:
-                point.error = str(error)
-                return
+        folder = Path(tempfile.mkdtemp(prefix="abreast-scale-"))
+        orders = Orders(folder, design.warmup, self.steps, design.batch_factor(point.workers))
+        try:
+            timelines = trials.timelines(design.command(point.workers), point.workers, orders, design.timeout)
+        except trials.TrialError as error:
+            point.error = str(error)
+            return
+        finally:
+            if keeping.restore(folder):
+                shutil.rmtree(folder, ignore_errors=True)
         point.trials.append(trial := measure(timelines, design.warmup))
         self.steps = self.steps or len(trial.steps)
 

@@ -56,16 +56,17 @@ def run(
                 time.sleep(0.1)
             status = job.poll()
         finally:
-            _end(job)
+            if job.poll() is None:
+                end(job.pid)
     if status and not is_done():
         raise TrialError(_tail(log) or f"The job ended with status {status}.")
 
 
-def _end(job: "subprocess.Popen[bytes]") -> None:
-    """By SIGKILL, since a script may answer any other signal with a checkpoint. The next trial needs the cores."""
+def end(launcher: int) -> None:
+    """By SIGKILL, since a script may answer any other signal with a checkpoint. It returns once all have gone."""
     with contextlib.suppress(psutil.Error):
-        family = psutil.Process(job.pid).children(recursive=True) if job.poll() is None else []
-        job.kill()  # Nothing outlives the launcher.
+        family = (root := psutil.Process(launcher)).children(recursive=True)
+        root.kill()  # Nothing outlives it.
         deadline = time.monotonic() + 10
         for process in family:
             with contextlib.suppress(psutil.Error):

@@ -23,6 +23,12 @@ def bytes_for(parameters: Sequence[torch.Tensor]) -> int:
     return sum(map(_padded, parameters))
 
 
+def has_aliases(parameter: torch.Tensor) -> bool:
+    """Such as an entry of a `state_dict`, which would be left behind with old values if the parameter moved."""
+    storage = parameter.untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # The parameter, and this handle.
+
+
 def _padded(parameter: torch.Tensor) -> int:
     return -(-parameter.nbytes // _ALIGNMENT) * _ALIGNMENT
 

@@ -1,6 +1,8 @@
 """Only an optimizer that updates each element by itself can be cut into slices."""
 
 import inspect
+from functools import partial
+from typing import Any
 
 import torch
 from torch import optim
@@ -21,7 +23,8 @@ def require_elementwise(name: str, optimizer: optim.Optimizer, device: torch.dev
         return
     try:
         with preserved_randomness(device):
-            if torch.equal(*(_trial(optimizer, device, sliced=sliced) for sliced in (False, True))):
+            trials = (partial(_trial, optimizer, group, device) for group in optimizer.param_groups)
+            if all(torch.equal(trial(sliced=False), trial(sliced=True)) for trial in trials):
                 return
         finding = "its update of an element depends on other elements, or on chance"
     except Exception as error:
@@ -32,7 +35,7 @@ def require_elementwise(name: str, optimizer: optim.Optimizer, device: torch.dev
     )
 
 
-def _trial(like: optim.Optimizer, device: torch.device, *, sliced: bool) -> torch.Tensor:
+def _trial(like: optim.Optimizer, group: dict[str, Any], device: torch.device, *, sliced: bool) -> torch.Tensor:
     def parts(matrix: torch.Tensor) -> list[torch.Tensor]:
         return list(matrix.view(-1).tensor_split([_CUT])) if sliced else [matrix]
 
@@ -42,11 +45,12 @@ def _trial(like: optim.Optimizer, device: torch.device, *, sliced: bool) -> torc
     accepted = inspect.signature(type(like)).parameters
     takes_any = any(one.kind is one.VAR_KEYWORD for one in accepted.values())
     options = {key: value for key, value in like.defaults.items() if takes_any or key in accepted}
-    optimizer = type(like)(parameters, **options | ({"lr": 0.01} if options.get("lr") == 0 else {}))
+    own = {key: value for key, value in group.items() if key != "param_names"} | {"params": parameters}
+    optimizer = type(like)([own | ({"lr": 0.01} if own.get("lr") == 0 else {})], **options)
     for number, gradient in enumerate(gradients):
         gradient.view(-1)[:_CUT] *= 10.0**number  # So that no norm is alike in the slices.
         for parameter, part in zip(parameters, parts(gradient), strict=True):
             parameter.grad = part
         optimizer.step()
     optimizer.state.clear()
-    return weights
+    return torch.cat([parameter.detach().flatten() for parameter in parameters])

@@ -4,8 +4,7 @@ Between steps it has its own parameters, so schedulers and clipping notice nothi
 at the first step after it was whole, as it is after `load_state_dict`.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -20,12 +19,9 @@ _STEP = "optimizer.step"
 
 
 class Sharded:
-    def __init__(
-        self, optimizer: Optimizer, transport: Transport, attached: Callable[[], Iterable[torch.Tensor]]
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, transport: Transport) -> None:
         self._optimizer = optimizer
         self._transport = transport
-        self._attached = attached
         self._layout: list[object] = []
         self._parts: dict[torch.Tensor, tuple[slice, torch.Tensor]] = {}
         """For each parameter that is cut: this worker's cut, and that slice of it. Small ones stay whole."""
@@ -37,6 +33,12 @@ class Sharded:
             optimizer.register_step_post_hook(self._after_step),
             optimizer.register_state_dict_pre_hook(lambda _: self.join()),
         ]
+
+    def put_hooks_innermost(self) -> None:
+        """The user's own hooks are to see whole parameters, whenever they were registered."""
+        optimizer: Any = self._optimizer
+        optimizer._optimizer_step_pre_hooks.move_to_end(self._hooks[0].id)
+        optimizer._optimizer_step_post_hooks.move_to_end(self._hooks[1].id, last=False)
 
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
@@ -74,16 +76,16 @@ class Sharded:
 
     def _lay_out(self) -> None:
         transport = self._transport
-        # Moving a tensor that shares its memory with another would part the two.
-        users = Counter(tensor.data_ptr() for tensor in self._attached() if tensor.layout == torch.strided)
-        cut = [p for p in self._parameters() if slices.can_cut(p, transport.workers) and users[p.data_ptr()] <= 1]
+        cut = [p for p in self._parameters() if slices.can_cut(p, transport.workers)]
         facts = {"the parameters that can be sharded": [p.numel() for p in cut]}
         transport.require_same(_STEP, facts, "Build and change the optimizer alike on every worker.")
         if not set(self._parts) <= set(cut):
             self.join()
         self._leave_commons()
         own = [slices.cuts(p.numel(), transport.workers)[transport.rank] for p in cut]
-        if cut and (segment := transport.share(commons.bytes_for(cut))) is not None:
+        self._parts = {}
+        can_move = not any(transport.exchange(_STEP, any(map(commons.has_aliases, cut))))
+        if cut and can_move and (segment := transport.share(commons.bytes_for(cut))) is not None:
             self._commons = commons.Commons(segment, cut, own)
             parts = self._commons.slices
         else:
@@ -106,14 +108,19 @@ class Sharded:
                     own[key] = slices.flat_like(value, parameter)[cut].to(part.device, copy=True)
         for group, whole in zip(groups, wholes, strict=True):
             group["params"] = [self._parts[p][1] if p in self._parts else p for p in whole]
+        homes = [self._parts[parameter][1].data for parameter in self._stepped]
         try:
             yield
         finally:
             for group, whole in zip(groups, wholes, strict=True):
                 group["params"] = whole
-            for parameter in self._stepped:
+            for parameter, home in zip(self._stepped, homes, strict=True):
                 part = self._parts[parameter][1]
+                if part.data_ptr() != home.data_ptr():  # The optimizer has assigned to `.data`.
+                    part.data = home.copy_(part)
                 state[parameter], part.grad = state.pop(part), None
+                if not state[parameter]:  # As plain SGD leaves it.
+                    del state[parameter]
 
     def sliced_state(self) -> list[tuple[torch.Tensor, str, torch.Tensor]]:
         """Each with its parameter and key."""

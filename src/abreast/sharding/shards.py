@@ -1,6 +1,6 @@
 """A run's sharded optimizers."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,12 +13,9 @@ from abreast.transport import Transport
 
 
 class Shards:
-    def __init__(
-        self, transport: Transport, device: torch.device, attached: Callable[[], Iterable[torch.Tensor]]
-    ) -> None:
+    def __init__(self, transport: Transport, device: torch.device) -> None:
         self._transport = transport
         self._device = device
-        self._attached = attached
         self._sharded: dict[Optimizer, Sharded] = {}
 
     def follow(self, objects: Mapping[str, Any]) -> None:
@@ -30,7 +27,11 @@ class Shards:
         for optimizer, name in optimizers.items():
             if optimizer not in self._sharded:
                 require_elementwise(name, optimizer, self._device)
-                self._sharded[optimizer] = Sharded(optimizer, self._transport, self._attached)
+                self._sharded[optimizer] = Sharded(optimizer, self._transport)
+
+    def before_batch(self) -> None:
+        for sharded in self._sharded.values():
+            sharded.put_hooks_innermost()
 
     @property
     def has_slices(self) -> bool:

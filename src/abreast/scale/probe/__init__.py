@@ -4,17 +4,19 @@ import atexit
 import multiprocessing
 import os
 
-from abreast.scale.probe import library, saves, stock
+from abreast.scale.keeping import Keeper
+from abreast.scale.probe import library, stock
 from abreast.scale.probe.recorder import Recorder
 from abreast.scale.timeline import VARIABLE, Orders
 
 
 def install() -> None:
     orders = Orders.decode(os.environ[VARIABLE])
-    saves.divert(orders.folder / "saves")
     if multiprocessing.parent_process() is not None or orders.is_claimed():  # A child of a worker.
+        Keeper(orders.folder, lambda: False).watch()
         return
     recorder = Recorder(orders)
+    Keeper(orders.folder, lambda: recorder.has_steps).watch()
     atexit.register(recorder.hand_in)
     stock.watch(recorder)
     library.watch(recorder, orders.batch_factor)

@@ -28,6 +28,10 @@ class Recorder:
         self._device = torch.device("cpu")
         self._is_done = False
 
+    @property
+    def has_steps(self) -> bool:
+        return bool(self._timeline.steps)
+
     def now(self) -> float:
         """Once an accelerator has done all that it was given."""
         if self._device.type != "cpu" and os.getpid() == self._pid:

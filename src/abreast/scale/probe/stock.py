@@ -5,6 +5,7 @@ DDP sums in C++, so its time is what a backward pass takes after its last gradie
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,6 +24,8 @@ _COLLECTIVES = (
     *("reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor", "_broadcast_coalesced"),
     *("all_gather_object", "broadcast_object_list", "gather_object", "scatter_object_list"),
 )
+_PATIENCE = 20
+"""Updates by other optimizers, after which the first one counts as retired."""
 
 
 def watch(recorder: Recorder) -> None:
@@ -60,7 +63,8 @@ class _Probe:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._has_optimizer = self._has_loader = False
-        self._leader: Optimizer | None = None
+        self._leader: Callable[[], Optimizer | None] = lambda: None
+        self._updates_without_leader = 0
         self._updating: list[float] = []
         self._last_gradient = 0.0
         self._samples = 0
@@ -91,7 +95,7 @@ class _Probe:
 
     def _note_inputs(self, _: object, inputs: tuple[Any, ...]) -> None:
         """Any global hook slows every module's call, so this one leaves at once."""
-        if torch.is_grad_enabled() and (samples := _length(inputs)):
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled() and (samples := _length(inputs)):
             self._samples, self._peek = samples, self._peek.remove()
 
     def around(self, backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -120,10 +124,12 @@ class _Probe:
         if self._updating:  # One optimizer may step another.
             return
         self._recorder.note("optimizer", began)
-        if self._leader is None and self._recorder.facts.is_stock:
-            self._leader = optimizer
+        self._updates_without_leader += 1
+        if self._recorder.facts.is_stock and (self._leader() is None or self._updates_without_leader > _PATIENCE):
+            self._leader = weakref.ref(optimizer)
             self._recorder.note_parameters(p for group in optimizer.param_groups for p in group["params"])
-        if optimizer is self._leader:
+        if optimizer is self._leader():
+            self._updates_without_leader = 0
             self._recorder.end_step()
 
 
