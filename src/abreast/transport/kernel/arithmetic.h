@@ -17,6 +17,8 @@ typedef struct {
     void (*divide)(void *values, unsigned divisor, size_t count);
     /* Returns false if a result is not finite. */
     bool (*scale)(void *out, const void *in, double scale, size_t count);
+    /* An addition and `scale` in one pass, with the same roundings, into two places. */
+    bool (*conclude)(void *out, void *copy, const void *left, const void *right, double scale, size_t count);
 } loops;
 
 /* Intermediate results are this long, so that they never leave the first-level cache. */

@@ -24,6 +24,17 @@
     BINARY(type##_minimum, stored, computed, load, store, (a < b) | (a != a) ? a : b)                              \
     BINARY(type##_maximum, stored, computed, load, store, (a > b) | (a != a) ? a : b)                              \
     DIVIDE(type##_divide, stored, computed, load, store)                                                           \
+    TARGET static bool NAME(type##_conclude)(void *out, void *copy, const void *left, const void *right,           \
+                                             double scale, size_t count) {                                         \
+        int bad = 0;                                                                                               \
+        EACH {                                                                                                     \
+            stored sum = store(load(((const stored *)left)[i]) + load(((const stored *)right)[i]));                \
+            stored result = store(load(sum) * (computed)scale);                                                    \
+            ((stored *)out)[i] = ((stored *)copy)[i] = result;                                                     \
+            bad |= load(result) - load(result) != 0;                                                               \
+        }                                                                                                          \
+        return !bad;                                                                                               \
+    }                                                                                                              \
     TARGET static bool NAME(type##_scale)(void *out, const void *in, double scale, size_t count) {                 \
         int bad = 0;                                                                                               \
         EACH {                                                                                                     \
@@ -60,12 +71,12 @@ INTEGERS(64, uint64_t)
 
 #define FLOATING_ROW(type, bytes)                                                                                  \
     {bytes, {NAME(type##_add), NAME(type##_multiply), NAME(type##_minimum), NAME(type##_maximum)},                 \
-     NAME(type##_divide), NAME(type##_scale)}
+     NAME(type##_divide), NAME(type##_scale), NAME(type##_conclude)}
 
 #define INTEGER_ROW(type, bits)                                                                                    \
     {bits / 8, {NAME(add##bits), NAME(multiply##bits), NAME(type##bits##_minimum), NAME(type##bits##_maximum),     \
                 NAME(and##bits), NAME(or##bits), NAME(xor##bits)},                                                 \
-     NAME(type##bits##_divide), NULL}
+     NAME(type##bits##_divide), NULL, NULL}
 
 static const loops NAME(table)[DTYPE_COUNT] = {
     FLOATING_ROW(float32, 4), FLOATING_ROW(float64, 8), FLOATING_ROW(bfloat16, 2), FLOATING_ROW(float16, 2),
