@@ -6,7 +6,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/abreast/transport/kernel/
 .PHONY: demo test lint benchmark endurance
 
 demo: $(VENV)/.installed
-	$(BIN)/abreast train code -n 2 --steps 350 --test-interval 175 --out runs/demo --resume never
+	$(BIN)/abreast train code -n 2 --steps 250 --test-interval 125 --out runs/demo --resume never
 	$(BIN)/abreast complete runs/demo 'def __init__(se'
 
 test: $(VENV)/.installed-test

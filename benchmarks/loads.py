@@ -73,8 +73,8 @@ def plain_steps(load, model, optimizer, backward=torch.Tensor.backward):
         yield
 
 
-def ddp_steps(load, hook=None, optimizer=adamw):
-    model = nn.parallel.DistributedDataParallel(load.model(), **DDP_SETTINGS)
+def ddp_steps(load, hook=None, optimizer=adamw, **settings):
+    model = nn.parallel.DistributedDataParallel(load.model(), **DDP_SETTINGS, **settings)
     if hook:
         model.register_comm_hook(*hook)
     return plain_steps(load, model, optimizer(model))

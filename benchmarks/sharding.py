@@ -37,6 +37,8 @@ def megabytes(name):
         held.append(CONTENDERS[name](load._replace(data=lambda _: labelled(784)(256))))
         list(islice(held[-1], 5))
         sizes.append(total_pss())
+    held.clear()
+    dist.destroy_process_group()
     return (sizes[1] - sizes[0]) / 1e6
 
 

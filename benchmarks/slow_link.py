@@ -30,7 +30,8 @@ def measure(parser, rounds):
     contenders = {
         "DDP": ddp_steps(load),
         "DDP, float16 hook": ddp_steps(load, (None, default_hooks.fp16_compress_hook)),
-        "DDP, PowerSGD hook": ddp_steps(load, (power, powerSGD_hook.powerSGD_hook)),
+        # With several buckets, this hook's callbacks take all of Gloo's threads and wait for ever.
+        "DDP, PowerSGD hook": ddp_steps(load, (power, powerSGD_hook.powerSGD_hook), bucket_cap_mb=100),
         "abreast, no overlap": ours(prepare=without_overlap),
         "abreast": ours(),
         "abreast, bfloat16": ours(exact=False, compress="bfloat16"),
@@ -53,5 +54,5 @@ if __name__ == "__main__":
     if "RANK" in os.environ:
         sys.exit(measure(parser, arguments.rounds))
     throttle = 'ip link set lo up && tc qdisc add dev lo root tbf rate "$0" burst 256kb latency 50ms && exec "$@"'
-    job = [sys.executable, "-m", "abreast", "run", "-n", "2", "--keep-gloo", *sys.argv]
+    job = [sys.executable, "-m", "abreast", "run", "-n", "2", "--keep-gloo", "--hang-timeout", "60", *sys.argv]
     sys.exit(subprocess.run(["unshare", "--net", "sh", "-c", throttle, arguments.rate, *job]).returncode)

@@ -49,7 +49,7 @@ class Config(Options):
     """Stop after this many updates. With neither this nor --epochs, the preset decides."""
     batch_size: int = 8
     micro: int = 2
-    test_interval: int = 250
+    test_interval: int = 200
     """Steps between tests on the held-out files. There is also one at the end."""
     test_tokens: int = 250_000
     """A test takes at most this many tokens, in evenly spaced samples."""
@@ -104,4 +104,4 @@ PRESETS: dict[str, dict[str, Any]] = {
         "test_tokens": 50_000,
     },
 }
-_STEPS = {"default": 1000, "long": 1700, "reference": 30_000}
+_STEPS = {"default": 800, "long": 1700, "reference": 30_000}
