@@ -1,6 +1,5 @@
 """Decides when rank 0 takes a checkpoint, and has it written beside the training."""
 
-import copy
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -14,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from abreast.checkpoint import outline, state
+from abreast.checkpoint.deferred import Deferred
 from abreast.checkpoint.shelf import FINAL, Checkpoint, Shelf, name_of
 from abreast.checkpoint.snapshot import Camera, File
 from abreast.checkpoint.values import Encoder
@@ -51,8 +51,7 @@ class _Snapshot:
     is_written: bool
     after_break: bool = False
     """An exception leaves a loop in the same way, perhaps in the middle of an update."""
-    deferred: dict[str, tuple[Optimizer, list[dict[str, Any]]]] = field(default_factory=dict)
-    """Sharded optimizers and their groups' options. The other workers may not be at a `break` to join their state."""
+    deferred: dict[str, Deferred] = field(default_factory=dict)
 
 
 class Saver:
@@ -140,7 +139,7 @@ class Saver:
         self._look_for_unattached()
         everything = {**objects, state.REST: _Plain(state.rest_of(objects, context.attached.contents()))}
         sliced = [name for name, thing in objects.items() if isinstance(thing, Optimizer) and context.shards.has_slices]
-        deferred = {name: (objects[name], _options(objects[name])) for name in sliced}
+        deferred = {name: Deferred(objects[name]) for name in sliced}
         captured = {name: state.capture(name, thing) for name, thing in everything.items() if name not in deferred}
         plain = Encoder("the run").encode
         contents = {
@@ -203,7 +202,10 @@ class Saver:
         if self._snapshot.deferred and (self._context.shards.has_slices or not self._is_current()):
             del contents["loops"]  # No run can resume from it.
         else:
-            contents, files = _with_deferred(contents, files, self._snapshot)
+            late = {name: optimizer.capture(name) for name, optimizer in self._snapshot.deferred.items()}
+            if late:
+                contents["state"] = contents["state"] | {name: node for name, (node, _) in late.items()}
+                files = files | Camera().take({state.file_of(name): tensors for name, (_, tensors) in late.items()})
             self._snapshot.is_written = True
             self._saved_step, self._saved_time = step, time.monotonic()
         self._writing = self._writer.submit(self._store, contents, files)
@@ -238,25 +240,6 @@ class Saver:
 
     def close(self) -> None:
         self._writer.shutdown()
-
-
-def _options(optimizer: Optimizer) -> list[dict[str, Any]]:
-    return [
-        copy.deepcopy({key: one for key, one in group.items() if key != "params"}) for group in optimizer.param_groups
-    ]
-
-
-def _with_deferred(
-    contents: dict[str, Any], files: dict[str, File], snapshot: _Snapshot
-) -> tuple[dict[str, Any], dict[str, File]]:
-    """No step has changed their state since, but a scheduler may have changed their options."""
-    for name, (optimizer, options) in snapshot.deferred.items():
-        whole = optimizer.state_dict()
-        groups = [now | then for now, then in zip(whole["param_groups"], options, strict=False)]
-        node, tensors = state.capture(name, _Plain(whole | {"param_groups": groups}))
-        contents = contents | {"state": contents["state"] | {name: node}}
-        files = files | Camera().take({state.file_of(name): tensors})
-    return contents, files
 
 
 @dataclass

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import linear_regression
 
-from abreast.scale.study import Study
+from abreast.scale.measuring import COMMUNICATION
+from abreast.scale.study import Link, Study
 
 # Of an Ethernet frame of 1,538 bytes on the wire, TCP has 1,448 for data.
 _PAYLOAD = 1448 / 1538
@@ -43,17 +44,25 @@ def _predict(study: Study, workers: int, speed: float | None) -> Prediction:
     micro = study.facts.micro if study.scaling == "strong" else None
     load = min(batch, math.ceil(math.ceil(batch / micro) / workers) * micro) if micro else batch / workers
     fixed, each = _compute(study)
-    # In a ring, each worker sends this much, and the sum takes that many hops.
-    nbytes, hops = study.facts.gradient_bytes * 2 * (workers - 1) / workers, workers - 1
     link = study.links["gloo" if speed or study.design.keep_gloo else "auto"]
     if speed is None:
-        communication = link.latency * hops + nbytes / link.bytes_per_second
+        communication = _sum_seconds(study, workers, link)
+        # What the script's sums took beyond that, as in DDP's own bookkeeping, is taken to stay.
+        largest = [point.typical for point in study.points if not point.lacks][-1]
+        measured = float(largest.ranks[:, COMMUNICATION].mean())
+        communication += max(0.0, measured - _sum_seconds(study, largest.workers, link))
     else:
-        transfer = nbytes / min(speed / 8 * _PAYLOAD, link.bytes_per_second)
-        backward = base.mean_seconds("backward", last_only=True)
-        communication = link.latency * hops + max(0.0, transfer - backward * _HIDDEN_SHARE_OF_BACKWARD)
+        link = link._replace(bytes_per_second=min(speed / 8 * _PAYLOAD, link.bytes_per_second))
+        hidden = base.mean_seconds("backward", last_only=True) * _HIDDEN_SHARE_OF_BACKWARD
+        communication = _sum_seconds(study, workers, link, hidden)
     step = fixed + each * load + communication
     return Prediction(workers, speed, step, communication, batch / step, study.efficiency(batch / step, workers))
+
+
+def _sum_seconds(study: Study, workers: int, link: Link, hidden: float = 0) -> float:
+    """In a ring."""
+    transfer = study.facts.gradient_bytes * 2 * (workers - 1) / workers / link.bytes_per_second
+    return link.latency * (workers - 1) + max(0.0, transfer - hidden)
 
 
 def _compute(study: Study) -> tuple[float, float]:
