@@ -6,8 +6,8 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/abreast/transport/kernel/
 .PHONY: demo test lint benchmark endurance
 
 demo: $(VENV)/.installed
-	$(BIN)/abreast train code -n 2 --steps 250 --test-interval 125 --out runs/demo --resume never
-	$(BIN)/abreast complete runs/demo 'def __init__(se'
+	$(BIN)/abreast train code -n 2 --out runs/demo --resume never
+	$(BIN)/abreast complete runs/demo 'def __init__(se' --temperature 0.7
 
 test: $(VENV)/.installed-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

@@ -195,10 +195,8 @@ class Saver:
         is_best = self._has_new_best and self.best is not None and self.best["step"] <= step
         if is_best:
             self._best_written, self._has_new_best = self.best, False
-        contents, files = (
-            self._snapshot.contents | {"best": self._best_written, "is_best": is_best},
-            self._snapshot.files,
-        )
+        contents: dict[str, Any] = self._snapshot.contents | {"best": self._best_written, "is_best": is_best}
+        files = self._snapshot.files
         if self._snapshot.deferred and (self._context.shards.has_slices or not self._is_current()):
             del contents["loops"]  # No run can resume from it.
         else:
