@@ -10,6 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+# As torch aligns its own tensors, so that its kernels treat these the same way.
+_ALIGNMENT = 64
+
 
 def move(value: Any, device: torch.device) -> Any:
     """`value` with its tensors on `device`, in containers of the same types."""
@@ -31,6 +34,16 @@ def move(value: Any, device: torch.device) -> Any:
             object.__setattr__(duplicate, field.name, move(getattr(value, field.name), device))
         return duplicate
     return value
+
+
+def aligned_bytes(tensor: torch.Tensor) -> int:
+    """The room that it takes in a buffer of several."""
+    return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Those of a copy that keeps its memory format."""
+    return torch.empty_like(tensor, device="meta").stride()
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ import torch
 
 from abreast.checkpoint.values import Tensors
 from abreast.errors import UsageError
+from abreast.nested import aligned_bytes
 
 _DTYPES = {
     **{getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)},
@@ -25,7 +26,6 @@ _DTYPES = {
     torch.float8_e5m2: "F8_E5M2",
     torch.bool: "BOOL",
 }
-_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Camera:
             for tensor in table.values():
                 if (key := _identity(tensor)) not in offsets:
                     offsets[key] = nbytes, tensor
-                    nbytes += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+                    nbytes += aligned_bytes(tensor)
         memory = self._room_for(nbytes)
         for offset, tensor in offsets.values():
             if tensor.numel():

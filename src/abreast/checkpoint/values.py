@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from abreast.errors import UsageError
+from abreast.nested import dense_strides
 
 Tensors = dict[str, torch.Tensor]
 
@@ -83,7 +84,7 @@ class Encoder:
             node["layout"], tensor = str(tensor.layout).removeprefix("torch."), tensor.to_dense()
         elif not tensor.is_contiguous():
             # Fused optimizers take for granted that their state has the strides of its parameter.
-            node["strides"] = torch.empty_like(tensor, device="meta").stride()
+            node["strides"] = dense_strides(tensor)
         if not tensor.is_cpu:
             node["accelerated"] = True
         if tensor.is_complex() and tensor.dtype != torch.complex64:  # safetensors has no other.

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from abreast.cli.leftovers import more_paths
 from abreast.errors import UsageError, notify
 
 
@@ -38,11 +39,9 @@ def _keystrokes(arguments: argparse.Namespace, rest: list[str]) -> None:
     from abreast.launch.settings import Settings
     from abreast.launch.workforce import count_workers
 
-    if unknown := [word for word in rest if word.startswith("-")]:
-        raise UsageError(f"{unknown[0]!r} is not an option of `abreast keystrokes`. See `abreast keystrokes --help`.")
+    arguments.paths += more_paths("keystrokes", rest)
     if arguments.characters < 1:
         raise UsageError(f"--characters is {arguments.characters}. Pass a number above 0, or --all.")
-    arguments.paths += map(Path, rest)  # argparse leaves over those that follow an option.
     workers = count_workers(arguments.workers)
     job.share_cores(workers)
     job.launch(partial(_type, arguments), Settings(workers))

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from abreast.cli.leftovers import more_paths
 from abreast.errors import UsageError, notify, printable
 
 _DEFAULT = Path("report.html")
@@ -24,13 +25,10 @@ def _report(arguments: argparse.Namespace, rest: list[str]) -> None:
     from abreast.report.page import shell
     from abreast.report.runs_page import runs_page
 
-    if unknown := [word for word in rest if word.startswith("-")]:
-        raise UsageError(f"{printable(unknown[0])} is not an option of `abreast report`. See `abreast report --help`.")
+    paths = [*arguments.runs, *more_paths("report", rest)]
     if arguments.out is None:
         shell.require_replaceable(_DEFAULT)
     out = arguments.out or _DEFAULT
-    # argparse leaves over the runs that follow an option.
-    paths = [*arguments.runs, *map(Path, rest)]
     try:
         page, problems = runs_page(paths)
         shell.save(page, out)

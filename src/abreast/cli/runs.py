@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from abreast.cli.leftovers import more_paths
 from abreast.errors import UsageError, notify, printable
 from abreast.report import wording
 
@@ -38,10 +39,7 @@ def _runs(arguments: argparse.Namespace, rest: list[str]) -> None:
     from abreast.report.reading.finding import DEPTH
     from abreast.tracking.formats import plain
 
-    if unknown := [word for word in rest if word.startswith("-")]:
-        raise UsageError(f"{printable(unknown[0])} is not an option of `abreast runs`. See `abreast runs --help`.")
-    # argparse leaves over the folders that follow an option.
-    folders = [*arguments.folders, *map(Path, rest)]
+    folders = [*arguments.folders, *more_paths("runs", rest)]
     try:
         entries = list_runs(folders or [Path()])
     except UsageError as error:

@@ -5,7 +5,7 @@ a worker's last micro-batch. So it works on copies, which are dropped if the bet
 sends every bucket, from the last parameter's to the first's, whatever it has computed.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -68,7 +68,7 @@ class Overlap:
         self.is_spoilt |= index in self._arrived or parameter.grad.layout is not torch.strided
         self._arrived.add(index)
         while not self.is_spoilt and (bucket := self._next()) and self._arrived.issuperset(bucket.indices):
-            self._send(bucket, stack, merges, lambda index: self._slots.parameters[index].grad)
+            self._send(bucket, stack, merges)
 
     def _next(self) -> Bucket | None:
         return self._buckets[len(self._sent)] if len(self._sent) < len(self._buckets) else None
@@ -77,11 +77,9 @@ class Overlap:
         """From the slots, after the last fold. Also when the pass is given up, to stay in step with the others."""
         partials = self._plan.shares[self._transport.rank].partials
         while bucket := self._next():
-            self._send(bucket, [*stack, *[0] * partials][:partials], None, lambda _: None)
+            self._send(bucket, [*stack, *[0] * partials][:partials], None)
 
-    def _send(
-        self, bucket: Bucket, stack: Sequence[int], merges: int | None, newest: Callable[[int], torch.Tensor | None]
-    ) -> None:
+    def _send(self, bucket: Bucket, stack: Sequence[int], merges: int | None) -> None:
         """Makes the partial sums that folding would: `merges` is None if there is nothing left to fold."""
         slots, span = self._slots, bucket.span
         count = max(1, self._plan.shares[self._transport.rank].partials)
@@ -90,7 +88,7 @@ class Overlap:
         for index in bucket.indices:
             operands = [views[index] if present >> index & 1 else None for views, present in zip(slots.views, stack)]  # noqa: B905
             if merges is not None:
-                operands.append(newest(index))
+                operands.append(slots.parameters[index].grad)
                 for _ in range(merges):
                     right, left = operands.pop(), operands.pop()
                     operands.append(right if left is None else left if right is None else left + right)

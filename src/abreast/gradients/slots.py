@@ -6,11 +6,9 @@ from functools import lru_cache
 
 import torch
 
+from abreast.nested import aligned_bytes, dense_strides
 from abreast.plan import Plan
 from abreast.transport import Span, Transport
-
-# As torch aligns its own tensors, so that its kernels treat these the same way.
-_ALIGNMENT = 64
 
 
 class Slots:
@@ -83,7 +81,7 @@ class Slots:
         self.spans.cache_clear()
         self.first, self.expectations = torch.empty(0), {}
         for parameter in self.parameters:
-            padded = -(-parameter.nbytes // _ALIGNMENT) * _ALIGNMENT
+            padded = aligned_bytes(parameter)
             self.places.append(Span(parameter.dtype.to_real(), nbytes, nbytes + padded))
             nbytes += padded
         slots = self._transport.allocate(nbytes, counts, self._device)
@@ -124,5 +122,5 @@ def _form(parameter: torch.Tensor) -> tuple[object, ...]:
 
 def _view(slot: torch.Tensor, place: Span, parameter: torch.Tensor) -> torch.Tensor:
     """With the parameter's own strides, which fused optimizers take for granted."""
-    strides = torch.empty_like(parameter, device="meta").stride()
+    strides = dense_strides(parameter)
     return slot[place.start : place.stop].view(parameter.dtype).as_strided(parameter.shape, strides)

@@ -11,26 +11,22 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from abreast.nested import aligned_bytes
 from abreast.sharding.slices import flat
 from abreast.transport.segment import Segment
 
-_ALIGNMENT = 64
 # In the last byte of an entry in /proc/self/pagemap.
 _PRESENT_OR_SWAPPED, _OF_A_FILE = 0xC0, 0x20
 
 
 def bytes_for(parameters: Sequence[torch.Tensor]) -> int:
-    return sum(map(_padded, parameters))
+    return sum(map(aligned_bytes, parameters))
 
 
 def has_aliases(parameter: torch.Tensor) -> bool:
     """Such as an entry of a `state_dict`, which would be left behind with old values if the parameter moved."""
     storage = parameter.untyped_storage()
     return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # The parameter, and this handle.
-
-
-def _padded(parameter: torch.Tensor) -> int:
-    return -(-parameter.nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
 class Commons:
@@ -52,7 +48,7 @@ class Commons:
             self.slices.append(shared[cut].copy_(flat(parameter)[cut]))
             self._wholes.append(whole)
             parameter.data = whole.as_strided(parameter.shape, parameter.stride())
-            offset += _padded(parameter)
+            offset += aligned_bytes(parameter)
         self._private[0] = 0
         self._sees_writes = self._shows_private_pages()  # Some sandboxes do not tell.
         self._private.madvise(mmap.MADV_DONTNEED)

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import torch
 
+from abreast.nested import dense_strides
 from abreast.transport import Transport
 
 # Elements. A kernel's vector loop and its scalar tail can round differently, so no cut may make a new tail.
@@ -15,10 +16,6 @@ _STAGED_BYTES = 16 << 20
 def can_cut(tensor: torch.Tensor, workers: int) -> bool:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return is_plain and tensor.numel() >= workers * UNIT and tensor.stride() == dense_strides(tensor)
-
-
-def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    return torch.empty_like(tensor, device="meta").stride()
 
 
 def cuts(length: int, workers: int) -> list[slice]:
