@@ -1,6 +1,7 @@
 """Fits torch.distributed and argparse to the launcher, in a process of the job."""
 
 import argparse
+import atexit
 import functools
 import inspect
 import os
@@ -11,7 +12,7 @@ from importlib import import_module
 from typing import Any
 
 from abreast import activity
-from abreast.launch import briefing, link
+from abreast.launch import briefing, exiting, link
 
 LOCAL_RANK_OPTIONS = ("--local-rank", "--local_rank")
 OBSERVER = "ABREAST_OBSERVER"
@@ -27,6 +28,7 @@ def install() -> None:
 
     if not rendezvous.install():  # This process has been here, or has forked from one that has.
         return
+    atexit.register(exiting.outwait_gloo)
     if told.serve_gloo:
         from abreast.backend import registration
 

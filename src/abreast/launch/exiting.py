@@ -1,6 +1,7 @@
-"""Spares a forked worker the taking apart of torch when it exits, which costs half a second and copies its pages.
+"""How a job's processes exit.
 
-Threads are joined, exit handlers run, and the script's own modules and libraries are finalised as always.
+A forked worker is spared the taking apart of torch, which costs half a second and copies its pages. Threads are
+joined, exit handlers run, and the script's own modules and libraries are finalised as always.
 """
 
 import atexit
@@ -11,13 +12,39 @@ import io
 import os
 import sys
 import threading
+import time
 import weakref
+from pathlib import Path
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 
 _BULK = ("torch", "torchgen", "sympy", "mpmath", "networkx", "numpy")
 # It holds the process groups, whose destructors finish Gloo's work and remove a FileStore's file.
 _STATEFUL = ("torch.distributed.distributed_c10d",)
 _HARMLESS = (GeneratorType, AsyncGeneratorType, CoroutineType, io.FileIO, io.StringIO, io.BytesIO)
+_GLOO_THREAD = b"(pt_gloo_runloop)"
+_IDLE_LOOKS = 3
+
+
+def outwait_gloo() -> None:
+    """To be the last exit handler. Gloo's threads let go of a collective's tensors only after it has returned.
+
+    That needs the interpreter, and a thread that asks for it once it is shutting down aborts the process.
+    """
+    deadline, idle_looks = time.monotonic() + 2, 0
+    while idle_looks < _IDLE_LOOKS and time.monotonic() < deadline and (states := _gloo_states()):
+        idle_looks = idle_looks + 1 if states == {b"S"} else 0
+        time.sleep(0.0005)
+
+
+def _gloo_states() -> set[bytes]:
+    """One that waits for the interpreter is runnable during these reads, which release it."""
+    states = set()
+    for thread in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):
+            _, name, state, *_ = (thread / "stat").read_bytes().split()
+            if name == _GLOO_THREAD:
+                states.add(state)
+    return states
 
 
 def keep_operators_registered() -> None:
