@@ -78,7 +78,7 @@ def scale(monkeypatch, capsys):
         with job:
             job.wait_for(is_done)
             if is_done():
-                trials.end(job.pid)
+                trials.kill_job(job.pid)
             if not is_done() and job.finish(None).status:
                 raise trials.TrialError(job.err)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from abreast import metrics
+from abreast import metrics, witness
 from abreast.buffers import BufferWatch
 from abreast.context import Context, require_same_stream
 from abreast.data import Portion
@@ -82,6 +82,8 @@ class Batch:
         finally:
             self._open = None
             context.guard.inside_loop = False
+        if witness.current is not None:
+            witness.current.has_gradients(self.step, context.attached.contents().parameters)
         self._complete(tokens)
         self._passes += 1
         self._last_seed = derive(self._seed, "after", self._passes)

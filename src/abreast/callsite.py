@@ -92,10 +92,15 @@ def _shorten(filename: str, line: int) -> str:
 
 def here() -> str:
     """The user's line that led to this call. It is quick enough for every collective."""
-    frame: FrameType | None = sys._getframe(1)
+    site = users_line(sys._getframe(1))
+    return describe(None) if site is None else _shorten(*site)
+
+
+def users_line(innermost: FrameType) -> tuple[str, int] | None:
+    frame: FrameType | None = innermost
     while frame is not None and (filename := frame.f_code.co_filename) != _WORKER:
         if is_users(filename):
-            return _shorten(filename, frame.f_lineno)
+            return filename, frame.f_lineno
         frame = frame.f_back
-    places, _ = users_part(places_around(sys._getframe(1)))
-    return describe(places[-1] if places else None)
+    places, _ = users_part(places_around(innermost))
+    return places[-1][:2] if places else None

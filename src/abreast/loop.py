@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from abreast import witness
 from abreast.batch import Batch
 from abreast.context import Context
 from abreast.data import Feed, Portion, identity
@@ -110,6 +111,9 @@ class Loop:
         if progress is not None:
             progress.advance(portion.epoch, portion.global_samples, ends_epoch=portion.ends_epoch)
         context.shards.before_batch()
+        if witness.current is not None:
+            data = {micro.number: micro.data for micro in portion.micro_batches}
+            witness.current.begins_batch(context.step, context.attached.contents().tensors(persistent_only=True), data)
         seed = derive(self._feed.seed, "step", self._leg.position.batches)
         reseed(seed, context.device)
         context.guard.left_early, context.itinerary.batch_step = False, context.step

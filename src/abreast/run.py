@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from abreast import evaluation, metrics
+from abreast import evaluation, metrics, witness
 from abreast.batch import Batch
 from abreast.context import Context
 from abreast.data import Feed
@@ -29,10 +29,12 @@ class Run:
 
     @property
     def rank(self) -> int:
+        witness.note_place_read()
         return self._context.transport.rank
 
     @property
     def workers(self) -> int:
+        witness.note_place_read()
         return self._context.transport.workers
 
     @property

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from abreast import witness
 from abreast.allocator import keep_freed_memory
 from abreast.context import Context
 from abreast.device import PRECISIONS, choose_device, reseed, steady_kernels, thread_count
@@ -80,6 +81,8 @@ def start(
     if layer_stats is not None:
         layer_stats = require_integer("layer_stats", layer_stats, 1, "the number of steps between statistics")
     compression.check(compress, exact=exact)
+    if witness.current is not None and not witness.current.starts(folder, exact=exact):
+        folder = None
     policy = Policy(save_every, save_minutes, keep, maximize, minimize)
     wishes = Wishes(
         folder, name and str(name), str(comment), config, _resume_choice(resume), policy, trackers, progress
@@ -121,6 +124,8 @@ def start(
             raise
         context.attached.look_for_drift("at the end of the run")
         context.shards.follow({})
+        if witness.current is not None:
+            witness.current.ends(context.step, context.attached.contents().tensors(persistent_only=True))
         record.finish(run._batching)
     context.interrupts.obey()
 

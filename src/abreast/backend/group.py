@@ -17,7 +17,7 @@ from abreast.backend.arguments import Echo, settled
 from abreast.backend.channel import Channel
 from abreast.backend.operations import Operations, plain_all_reduce
 from abreast.backend.patience import Patience
-from abreast.backend.uncompiled import uncompiled
+from abreast.uncompiled import uncompiled
 from abreast.backend.views import is_in_host_memory
 from abreast.backend.works import Finished, Line, Message
 from abreast.errors import notify

@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import Work
 from torch.futures import Future
 
 from abreast import activity
-from abreast.backend.uncompiled import uncompiled
+from abreast.uncompiled import uncompiled
 from abreast.errors import WorkerError
 
 Action = Callable[[bool], None]

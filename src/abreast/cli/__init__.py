@@ -5,7 +5,7 @@ import signal
 import sys
 from importlib.metadata import version
 
-from abreast.cli import complete, keystrokes, report, run_flags, runs, scale, train
+from abreast.cli import check, complete, keystrokes, report, run_flags, runs, scale, train
 from abreast.errors import UsageError, notify
 
 
@@ -21,6 +21,7 @@ def main() -> None:
     train.add_to(commands)
     complete.add_to(commands)
     keystrokes.add_to(commands)
+    check.add_to(commands)
     scale.add_to(commands)
     runs.add_to(commands)
     report.add_to(commands)

@@ -50,7 +50,7 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
     )
     flag("--keep-gloo", None, 'leave "gloo" to torch, without shared memory or the comparing of calls', False)
     flag("--use-env", None, "do not pass --local-rank to a script that declares it", False)
-    flag("--master-port", "PORT", "(default: a free one)", 0, type=_number(int, 0, 65535))
+    flag("--master-port", "PORT", "(default: a free one)", 0, type=number(int, 0, 65535))
 
     flag = _adder(parser.add_argument_group("failures"))
     flag(
@@ -58,15 +58,15 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         "S",
         "end the job when ranks have waited this long (default: 1800)",
         None,
-        type=_number(float, 1e-3, 1e9),
+        type=number(float, 1e-3, 1e9),
     )
-    flag("--max-restarts", "K", "start all workers again after up to K failures (default: 0)", 0, type=_number(int, 0))
+    flag("--max-restarts", "K", "start all workers again after up to K failures (default: 0)", 0, type=number(int, 0))
     flag(
         "--shutdown-timeout",
         "S",
         "time for workers to end (default: 30, or 5 after a failure)",
         None,
-        type=_number(float, 0),
+        type=number(float, 0),
     )
 
     flag = _adder(parser.add_argument_group("output"))
@@ -90,12 +90,12 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
     ):
         flag(f"--{name}", "", _HIDDEN, None)
     flag("--nnodes", "", _HIDDEN, "1", "--nnode")
-    flag("--node-rank", "", _HIDDEN, 0, type=_number(int, 0))
+    flag("--node-rank", "", _HIDDEN, 0, type=number(int, 0))
     flag("--master-addr", "", _HIDDEN, "127.0.0.1")
     flag("--rdzv-backend", "", _HIDDEN, "static")
     flag("--role", "", _HIDDEN, "default")
     flag("--event-log-handler", "", _HIDDEN, "null")
-    flag("--monitor-interval", "", _HIDDEN, 0.1, type=_number(float, 1e-3, 86400))
+    flag("--monitor-interval", "", _HIDDEN, 0.1, type=number(float, 1e-3, 86400))
     flag("--signals-to-handle", "", _HIDDEN, ",".join(STOP_SIGNALS))
     flag("--duplicate-stdout-filters", "", _HIDDEN, (), type=_texts)
     flag("--duplicate-stderr-filters", "", _HIDDEN, (), type=_texts)
@@ -147,7 +147,7 @@ def refuse_unknown(unknown: list[str]) -> None:
         raise UsageError(f"`abreast run` has no option {unknown[0]!r}. {remedy}")
 
 
-def _number(kind: type[float], least: float, most: float = math.inf) -> Callable[[str], float]:
+def number(kind: type[float], least: float, most: float = math.inf) -> Callable[[str], float]:
     def convert(text: str) -> float:
         try:
             if least <= (value := kind(text)) <= most:

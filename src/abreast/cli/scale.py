@@ -5,13 +5,13 @@ import json
 import math
 import os
 import re
-import signal
 import sys
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from abreast.cli import outputs
 from abreast.cli.train import RECIPES
 from abreast.errors import UsageError, notify, printable, require_integer
 from abreast.report.wording import plural
@@ -60,11 +60,9 @@ def _scale(arguments: argparse.Namespace, rest: list[str]) -> None:
     counts = _counts("--predict", arguments.predict or f"{2 * design.workers[-1]},{4 * design.workers[-1]}")
     speeds = list(dict.fromkeys(_speed(word) for word in arguments.link.split(",") if word.strip()))
     for name in _OUTPUTS:
-        _require_writable(name, getattr(arguments, name))
+        outputs.require_writable(name, getattr(arguments, name))
     status = 0
-    for stop in (signal.SIGTERM, signal.SIGHUP):  # So that the job is ended, and the user's files are put back.
-        if signal.getsignal(stop) is signal.SIG_DFL:
-            signal.signal(stop, signal.default_int_handler)
+    outputs.stop_as_on_ctrl_c()
     try:
         study.run(lambda what: notify(f"measuring {what}"))
     except KeyboardInterrupt:
@@ -118,14 +116,6 @@ def _speed(text: str) -> float:
     return float(found[1]) * {"k": 1e3, "m": 1e6, "g": 1e9}[found[2].lower()]
 
 
-def _require_writable(flag: str, path: Path | None) -> None:
-    """Now, and not after minutes of measuring."""
-    if path is not None:
-        nearest = next(one for one in (path, *path.absolute().parents) if os.path.exists(one))
-        if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
-            raise UsageError(f"--{flag} {os.fspath(path)!r} cannot be written. Name another file.")
-
-
 def _write(arguments: argparse.Namespace, study: "Study", document: "Document") -> None:
     from abreast.scale import page, results
 
@@ -137,11 +127,7 @@ def _write(arguments: argparse.Namespace, study: "Study", document: "Document") 
     }
     for name, content in contents.items():
         if (path := getattr(arguments, name)) is not None:
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content())
-            except OSError as error:
-                raise UsageError(f"--{name} {os.fspath(path)!r} cannot be written: {error.strerror}.") from None
+            outputs.write(name, path, content())
 
 
 def _show(document: "Document", *, asked_weak: bool) -> None:
@@ -163,7 +149,7 @@ def _show(document: "Document", *, asked_weak: bool) -> None:
         ]
         findings = (_wrapped(f"{one['evidence']} {one['remedy']}", "  ") for one in document["verdict"])
         sections += ["\n".join(["Verdict", *findings])]
-    print("\n\n".join(sections).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+    outputs.show("\n\n".join(sections))
 
 
 def _wrapped(text: str, indent: str = "") -> str:

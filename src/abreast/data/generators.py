@@ -21,16 +21,26 @@ _WIDTH = 64
 
 
 def private_states(owners: dict[str, Any]) -> dict[str, bytes]:
-    """The state of each generator that can be reached in a few steps, by its path."""
-    return {path: state for name, owner in owners.items() for path, state in _search(name, owner, _DEPTH, set())}
+    return {path: state_of(generator) for path, generator in private_generators(owners).items()}
 
 
-def _search(path: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[str, bytes]]:
+def private_generators(owners: dict[str, Any], depth: int = _DEPTH) -> dict[str, Any]:
+    """Each one that can be reached in a few steps, by its path."""
+    return {path: found for name, owner in owners.items() for path, found in _search(name, owner, depth, set())}
+
+
+def state_of(generator: Any) -> bytes:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    return pickle.dumps(generator)
+
+
+def _search(path: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
     if isinstance(value, torch.Generator):
         if value is not torch.default_generator:
-            yield path, value.get_state().numpy().tobytes()
+            yield path, value
     elif isinstance(value, np.random.Generator | np.random.RandomState) or type(value) is random.Random:
-        yield path, pickle.dumps(value)
+        yield path, value
     elif depth and id(value) not in seen:
         seen.add(id(value))
         for step, part in _parts(value):

@@ -26,6 +26,11 @@ def fingerprint(data: Any) -> str:
     return digest(list(_samples(data, len(data), _DEPTH)))[:12]
 
 
+def holds_its_samples(data: Any) -> bool:
+    """If not, its fingerprint says nothing."""
+    return any(True for _ in _samples(data, len(data), _DEPTH))
+
+
 def _samples(value: Any, length: int, depth: int) -> Iterator[Any]:
     if isinstance(value, torch.Tensor | np.ndarray | list | tuple | range) and _length(value) >= length:
         last = len(value) - 1

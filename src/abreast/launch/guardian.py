@@ -72,6 +72,18 @@ def end_descendants(
         pause(0.01)
 
 
+def kill_job(launcher: int) -> None:
+    """By SIGKILL, since a script may answer any other signal with a checkpoint. It returns once all have gone."""
+    with contextlib.suppress(psutil.Error):
+        family = (root := psutil.Process(launcher)).children(recursive=True)
+        root.kill()  # Nothing outlives it.
+        deadline = time.monotonic() + 10
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                    time.sleep(0.01)
+
+
 def _is_alive(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from abreast import cores
-from abreast.scale import keeping, trials
+from abreast.launch import keeping
+from abreast.scale import trials
 from abreast.scale.measuring import Trial, measure
 from abreast.scale.timeline import Facts, Orders
 
@@ -107,7 +108,7 @@ class Study:
             point.error = str(error)
             return
         finally:
-            if keeping.restore(folder):
+            if keeping.restore(folder).is_whole:
                 shutil.rmtree(folder, ignore_errors=True)
         point.trials.append(trial := measure(timelines, design.warmup))
         self.steps = self.steps or len(trial.steps)

@@ -1,6 +1,5 @@
 """Runs the job once, until every rank has handed in its timeline."""
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -8,10 +7,9 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import psutil
-
 from abreast.errors import AbreastError
 from abreast.launch.adapters import OBSERVER
+from abreast.launch.guardian import kill_job
 from abreast.scale.timeline import VARIABLE, Orders, Timeline
 
 _REPORT_LINES = 40
@@ -57,21 +55,9 @@ def run(
             status = job.poll()
         finally:
             if job.poll() is None:
-                end(job.pid)
+                kill_job(job.pid)
     if status and not is_done():
         raise TrialError(_tail(log) or f"The job ended with status {status}.")
-
-
-def end(launcher: int) -> None:
-    """By SIGKILL, since a script may answer any other signal with a checkpoint. It returns once all have gone."""
-    with contextlib.suppress(psutil.Error):
-        family = (root := psutil.Process(launcher)).children(recursive=True)
-        root.kill()  # Nothing outlives it.
-        deadline = time.monotonic() + 10
-        for process in family:
-            with contextlib.suppress(psutil.Error):
-                while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                    time.sleep(0.01)
 
 
 def _tail(log: Path) -> str:

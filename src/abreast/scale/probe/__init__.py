@@ -4,7 +4,7 @@ import atexit
 import multiprocessing
 import os
 
-from abreast.scale.keeping import Keeper
+from abreast.launch.keeping import Keeper
 from abreast.scale.probe import library, stock
 from abreast.scale.probe.recorder import Recorder
 from abreast.scale.timeline import VARIABLE, Orders

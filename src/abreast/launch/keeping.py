@@ -4,7 +4,6 @@ Before a worker overwrites, renames or removes a file, it keeps a copy, which is
 Files that it makes once training has begun are removed, or the next run would resume from them.
 """
 
-import contextlib
 import fcntl
 import functools
 import hashlib
@@ -14,11 +13,33 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from abreast.errors import notify, printable
 
-_CACHES = ("/__pycache__/", "/.cache/", "/torchinductor_", "/.triton/")
+_NOT_THE_USERS = ("/__pycache__/", "/.cache/", "/torchinductor_", "/.triton/")
+
+
+def is_users_file(path: str) -> bool:
+    """Devices and libraries' caches are not."""
+    return not path.startswith(("/dev/", "/proc/")) and not any(part in path for part in _NOT_THE_USERS)
+
+
+def before_native_saves(hear: Callable[[Any], None]) -> None:
+    """These write from native code, where no audit hook sees it. `hear` gets the path or the open file."""
+    import safetensors.torch
+    import torch
+
+    def heard(save: Callable[..., Any], name: str) -> Callable[..., Any]:
+        @functools.wraps(save)
+        def saving(*args: Any, **kwargs: Any) -> Any:
+            hear(args[1] if len(args) > 1 else kwargs.get(name))
+            return save(*args, **kwargs)
+
+        return saving
+
+    torch.save = heard(torch.save, "f")
+    safetensors.torch.save_file = heard(safetensors.torch.save_file, "filename")
 
 
 class Keeper:
@@ -30,23 +51,10 @@ class Keeper:
         self._busy = threading.local()
 
     def watch(self) -> None:
-        import safetensors.torch
-        import torch
-
         removals = dict.fromkeys(("os.remove", "shutil.rmtree"), self._removes)
         handlers: dict[str, Callable[..., None]] = {"open": self._opens, "os.rename": self._renames, **removals}
         sys.addaudithook(lambda event, arguments: event in handlers and handlers[event](*arguments))
-        # These two write from native code.
-        torch.save = self._before(torch.save, "f")
-        safetensors.torch.save_file = self._before(safetensors.torch.save_file, "filename")
-
-    def _before(self, save: Callable[..., Any], name: str) -> Callable[..., Any]:
-        @functools.wraps(save)
-        def keeping(*args: Any, **kwargs: Any) -> Any:
-            self._opens(args[1] if len(args) > 1 else kwargs.get(name), "w", os.O_TRUNC)
-            return save(*args, **kwargs)
-
-        return keeping
+        before_native_saves(lambda path: self._opens(path, "w", os.O_TRUNC))
 
     def _opens(self, path: Any, _mode: object, flags: int) -> None:
         if flags & (os.O_TRUNC | os.O_EXCL) and isinstance(path, str | bytes | os.PathLike):
@@ -73,10 +81,10 @@ class Keeper:
 
     def _keep(self, path: str) -> None:
         """A failure here, as of a full disk, stops the script's own operation."""
-        if getattr(self._busy, "is_set", False) or path.startswith((self._own, "/dev/", "/proc/")):
+        if getattr(self._busy, "is_set", False) or path.startswith(self._own) or not is_users_file(path):
             return
         entry = self._folder / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
-        if any(cache in path for cache in _CACHES) or entry.with_suffix(".name").exists():
+        if entry.with_suffix(".name").exists():
             return
         self._busy.is_set = True
         try:
@@ -94,19 +102,29 @@ class Keeper:
             self._busy.is_set = False
 
 
-def restore(trial: Path) -> bool:
-    """Once the trial's processes have ended. Returns whether all is as it was; if not, the folder has to stay."""
-    is_whole = True
+class Restored(NamedTuple):
+    put_back: list[Path]
+    removed: list[Path]
+    is_whole: bool
+    """If not, the trial's folder has to stay."""
+
+
+def restore(trial: Path, *, keep_new: bool = False) -> Restored:
+    """Once the trial's processes have ended."""
+    put_back, removed, is_whole = [], [], True
     for name in (trial / "kept").glob("*.name"):
         path, copy = Path(os.fsdecode(name.read_bytes())), name.with_suffix(".copy")
         try:
-            with contextlib.suppress(FileNotFoundError):
-                if not os.path.lexists(copy) or copy.is_symlink() or path.is_symlink():
-                    path.unlink()
             if os.path.lexists(copy):
+                if copy.is_symlink() or path.is_symlink():
+                    path.unlink(missing_ok=True)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(copy, path, follow_symlinks=False)
+                put_back.append(path)
+            elif os.path.lexists(path) and not keep_new:
+                path.unlink()
+                removed.append(path)
         except OSError as error:
             notify(printable(f"{path} could not be put back as it was ({error.strerror}); any copy of it is {copy}"))
             is_whole = False
-    return is_whole
+    return Restored(sorted(put_back), sorted(removed), is_whole)

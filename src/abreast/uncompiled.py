@@ -1,4 +1,4 @@
-"""Keeps torch.compile out of the backend, as it stays out of torch's own groups, which are C++."""
+"""Keeps torch.compile out of the backend and the probes, as it stays out of torch's own groups, which are C++."""
 
 from types import FunctionType
 from typing import TypeVar
@@ -7,6 +7,7 @@ from torch._C._dynamo import eval_frame
 
 T = TypeVar("T")
 
+_NOT_ITSELF = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
 _NEVER = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
 
 
@@ -19,3 +20,9 @@ def uncompiled(target: T) -> T:
         if isinstance(function, FunctionType):
             eval_frame.set_code_exec_strategy(function.__code__, _NEVER)
     return target
+
+
+def transparent(wrapper: T) -> T:
+    """For a function that is not compiled itself, while those that it calls still are."""
+    eval_frame.set_code_exec_strategy(wrapper.__code__, _NOT_ITSELF)  # type: ignore[attr-defined]
+    return wrapper

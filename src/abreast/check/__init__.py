@@ -1,0 +1,1 @@
+"""`abreast check`: probes in a script's processes write down what they see, and judges outside the job compare it."""

@@ -1,0 +1,198 @@
+"""same-data: ranks that train on the same rows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
+
+from abreast.check import source
+from abreast.check.epochs import Epoch, joined
+from abreast.check.evidence import Evidence
+from abreast.check.findings import Checked, Finding, Level, Unchecked, Verdict, at
+from abreast.check.judges import distances, rows
+from abreast.check.records import Draw, Input, SamplerMade, Site
+from abreast.errors import name_ranks
+from abreast.report.wording import plural
+
+KIND = "same-data"
+OWN_SPLITS = "Each rank draws its own split of the data."
+SAME_SEED = "The batches are drawn at random, and every rank has the same seed."
+
+Groups = Mapping[int, Sequence[Epoch]]
+
+
+def training_loaders(evidence: Evidence) -> list[Groups]:
+    """For each line at which every rank trains from a loader."""
+    by_rank = {rank: trace.diet.by_line(training=True) for rank, trace in evidence.trainers.items()}
+    lines = [site for site in next(iter(by_rank.values()), {}) if all(site in own for own in by_rank.values())]
+    return [{rank: own[site] for rank, own in by_rank.items()} for site in lines]
+
+
+def is_sliced(evidence: Evidence, groups: Groups) -> bool:
+    """Whether each rank takes its own part of a batch after the loader."""
+    epochs = [epoch for own in groups.values() for epoch in own]
+    if fed := sum(epoch.fed for epoch in epochs):
+        return fed <= 0.75 * sum(epoch.loaded for epoch in epochs) and not _same_inputs(evidence)
+    return not _same_gradients(evidence) and not evidence.everyones(Draw)
+
+
+def loads_at_random(evidence: Evidence) -> bool:
+    return any(draw.where == "fetch" for draw in evidence.everyones(Draw))
+
+
+def judge(evidence: Evidence) -> Iterator[Verdict]:
+    loaders = training_loaders(evidence)
+    for groups in loaders:
+        finding = _of_loader(evidence, groups)
+        finding = _of_inputs(evidence) if finding and is_sliced(evidence, groups) else finding
+        yield from filter(None, [finding or _of_local_rank(groups)])
+    if loaders:
+        yield Checked(KIND, f"the rows from {plural(len(loaders), 'loader')}")
+    elif all(len(trace.diet.steps) > 1 for trace in evidence.trainers.values()):
+        yield from filter(None, [_of_inputs(evidence)])
+        yield Checked(KIND, "the model's inputs, since no DataLoader feeds every rank")
+    elif len(evidence.early_rounds) > 1:
+        if _same_gradients(evidence):
+            words = f"Before any averaging, all ranks compute the same gradients in {len(evidence.early_rounds)} steps."
+            yield _unsplit(list(evidence.trainers), next(iter(evidence.trainers.values())).diet.last_backward, words)
+        yield Checked(KIND, "the ranks' own gradients, which show equal batches only")
+    else:
+        yield Unchecked(KIND, "it takes two steps")
+
+
+def _of_loader(evidence: Evidence, groups: Groups) -> Finding | None:
+    for one, other in combinations(groups, 2):
+        first, second = ([b.digest for e in groups[rank][:8] for b in e.used if b.digest] for rank in (one, other))
+        epoch = groups[one][0]
+        if len(set(first)) == 1 and (epoch.taken > 1 or len(set(epoch.contents().tolist())) < 2):
+            return None  # A benchmark's constant input.
+        equal = sum(a == b for a, b in zip(first, second, strict=False))
+        a, b, by_index = rows.comparable([epoch], [groups[other][0]], draws=loads_at_random(evidence))
+        common, fewest = rows.shared(a, b), min(len(a), len(b))
+        is_equal = equal > 1 and equal >= 0.9 * min(len(first), len(second)) and len(set(first)) > 1
+        if is_equal or (by_index and fewest > len(groups) and (a[:fewest] == b[:fewest]).all()):
+            level: Level = "error"
+            words = f"Ranks {one} and {other} train on the same rows in the same order"
+        elif (epoch.opened.sampler and epoch.opened.sampler.replaces) or not _is_more_than_chance(a, b, len(groups)):
+            continue
+        elif not by_index and common < fewest / 10:
+            continue
+        elif common == len(a) == len(b) or (by_index and _reads_everything(epoch)):
+            level, words = "warning", f"Ranks {one} and {other} each train on all rows in an epoch, in different orders"
+        else:
+            level, words = "error", f"Ranks {one} and {other} share rows in an epoch, so others are left out"
+        count = f": {common:,} of the {fewest:,} that were seen in the first epoch." if common else "."
+        ranks = list(groups) if is_equal and not _facts_differ(groups, "rank") else [one, other]
+        return Finding(KIND, level, ranks, *_with_cause(evidence, groups, (one, other), words + count))
+    return None
+
+
+def _is_more_than_chance(a: rows.Ids, b: rows.Ids, workers: int) -> bool:
+    """Duplicates in the data, and sampling with replacement, also repeat rows within a rank."""
+    return rows.shared(a, b) >= workers + 1 + 3 * (rows.repeats(a) + rows.repeats(b))
+
+
+def _reads_everything(epoch: Epoch) -> bool:
+    batches, length = epoch.opened.batches, epoch.opened.length
+    return bool(
+        batches and length and (batches + 1) * epoch.batches[0].count > length and not epoch.opened.sampler.facts
+    )  # type: ignore[union-attr]
+
+
+def _facts_differ(groups: Groups, name: str) -> bool:
+    return len({own[0].opened.sampler and own[0].opened.sampler.facts.get(name) for own in groups.values()}) > 1
+
+
+def _with_cause(evidence: Evidence, groups: Groups, pair: tuple[int, int], words: str) -> tuple[Site, str, str, str]:
+    opened, other = (groups[rank][0].opened for rank in pair)
+    if opened.sampler is None or other.sampler is None:
+        fix = "yield from itertools.islice(samples, dist.get_rank(), None, dist.get_world_size())"
+        return opened.loader, words, "The stream is not split among the ranks.", fix
+    facts, made = opened.sampler.facts, opened.sampler.made or opened.loader
+    if "rank" not in facts:
+        fix = "loader = DataLoader(dataset, batch_size, sampler=DistributedSampler(dataset))"
+        used = {e.opened.sampler.made for e in evidence.ranks[pair[0]].diet.epochs.values() if e.opened.sampler}
+        if unused := [one.site for one in evidence.ranks[pair[0]].all(SamplerMade) if one.site not in used]:
+            cause = f"A DistributedSampler is made at {at(unused[0])}, but not passed to the loader."
+            return opened.loader, words, cause, "loader = DataLoader(dataset, batch_size, sampler=sampler)"
+        if opened.subset != other.subset:
+            return (
+                opened.subset_made,
+                words,
+                "The ranks' subsets overlap.",
+                "shard = Subset(data, range(rank, n, world))",
+            )
+        return opened.loader, words, f"No sampler divides the data: the loader has a {opened.sampler.name}.", fix
+    fix = "sampler = DistributedSampler(dataset, seed=0)  # it finds the rank by itself"
+    if facts["rank"] == other.sampler.facts.get("rank"):
+        cause = f"Both samplers were given rank={facts['rank']}, as happens with a local rank on several hosts."
+        return made, words, cause, fix
+    for name, remedy in (("seed", fix), ("epoch", "sampler.set_epoch(epoch)  # the same number on every rank")):
+        if facts.get(name) != other.sampler.facts.get(name):
+            cause = f"The sampler's {name} differs by rank, so each takes its share of another shuffle."
+            return made, words, cause, remedy
+    if opened.subset != other.subset:
+        return opened.subset_made, words, OWN_SPLITS, "random_split(data, lengths, torch.Generator().manual_seed(0))"
+    return made, words, "The ranks' samplers do not divide one order among them.", fix
+
+
+def _of_local_rank(groups: Groups) -> Finding | None:
+    """On one host, nothing can be observed of it."""
+    sampler = next(iter(groups.values()))[0].opened.sampler
+    if sampler is None or not source.gives_local_rank(sampler.made):
+        return None
+    words, cause = "The sampler is given the local rank.", "On several hosts, each would train on the same rows."
+    return Finding(KIND, "note", list(groups), sampler.made, words, cause, "sampler = DistributedSampler(dataset)")
+
+
+def _same_inputs(evidence: Evidence) -> list[int]:
+    """The ranks whose models get the same inputs as another's, step for step."""
+    steps = {rank: [_digests(step) for step in trace.diet.steps] for rank, trace in evidence.trainers.items()}
+    pairs = [(a, b, list(zip(steps[a], steps[b], strict=False))) for a, b in combinations(steps, 2)]
+    return sorted({r for a, b, both in pairs if sum(x == y for x, y in both) > 0.9 * len(both) for r in (a, b)})
+
+
+def _digests(step: Sequence[Input]) -> tuple[int, ...]:
+    return tuple(one.digest for one in step)
+
+
+def _same_gradients(evidence: Evidence) -> bool:
+    rounds = evidence.early_rounds
+    if any(call.phase == "backward" for by_rank in rounds[:2] for one in by_rank.values() for call in one.calls):
+        return False  # A hook may have averaged them before they were seen.
+    owns = [{rank: one.local for rank, one in by_rank.items()} for by_rank in rounds]
+    return bool(rounds) and all(
+        not distances.spread(distances.of(name, own)) for own in owns for name in next(iter(own.values()))
+    )
+
+
+def _of_inputs(evidence: Evidence) -> Finding | None:
+    first = next(iter(evidence.trainers.values())).diet
+    if len({_digests(step) for step in first.steps}) < 2:  # A benchmark's constant input.
+        return None
+    site = first.steps[0][0].site
+    if ranks := _same_inputs(evidence):
+        words = f"The model gets the same inputs on {name_ranks(ranks)} in each of {len(first.steps)} passes."
+        draws = [draw for draw in evidence.ranks[ranks[0]].all(Draw) if draw.where == "loop"]
+        if len(draws) > 1 and any(draw.states == draws[0].states for draw in evidence.ranks[ranks[1]].all(Draw)):
+            return Finding(KIND, "error", ranks, draws[0].site, words, SAME_SEED, "torch.manual_seed(seed + rank)")
+        return _unsplit(ranks, site, words)
+    for one, other in combinations(evidence.trainers, 2):
+        for key in first.trained:
+            a, b = (
+                rows.first_epoch(joined(evidence.trainers[rank].diet.trained.get(key, []))) for rank in (one, other)
+            )
+            common, fewest = rows.shared(a, b), min(len(a), len(b))
+            # Rows that are drawn with replacement repeat long before so many are shared.
+            if fewest >= 3 * len(first.trained[key][0]) and common >= max(0.35 * fewest, 16):
+                words = f"Ranks {one} and {other} share {common:,} of the {fewest:,} rows of their first epochs."
+                is_all = common > 0.8 * fewest
+                cause = "Each rank shuffles the data in its own way, and then takes " + (
+                    "all." if is_all else "a part."
+                )
+                fix = "order = torch.randperm(n, generator=torch.Generator().manual_seed(epoch))[rank::world]"
+                return Finding(KIND, "warning" if is_all else "error", [one, other], key[0], words, cause, fix)
+    return None
+
+
+def _unsplit(ranks: Sequence[int], site: Site, words: str) -> Finding:
+    cause = "The data is not divided among the ranks."
+    return Finding(KIND, "error", ranks, site, words, cause, "x, y = x[rank::world], y[rank::world]")

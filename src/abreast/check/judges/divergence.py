@@ -1,0 +1,191 @@
+"""Tells why the ranks' weights have begun to differ, from the round in which it happened."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from abreast.check import source
+from abreast.check.evidence import Evidence
+from abreast.check.findings import Finding, at
+from abreast.check.judges import distances
+from abreast.check.records import Round, Site, Weight
+from abreast.errors import name_ranks
+
+Rounds = Mapping[int, Round]
+
+_ROUNDING = 1e-5
+"""Of the whole gradient's size."""
+_AVERAGE = "dist.all_reduce(p.grad); p.grad /= dist.get_world_size()"
+
+
+class Cause(NamedTuple):
+    name: str
+    site: Site
+    text: str
+    fix: str
+
+
+class Inquiry:
+    def __init__(self, evidence: Evidence) -> None:
+        self._weights = {one.name: one for trace in evidence.trainers.values() for one in trace.all(Weight)}
+
+    def explain(self, names: Sequence[str], before: Rounds | None, now: Rounds | None) -> Cause | None:
+        """None if it is only rounding."""
+        return next(filter(None, (self._explain(name, before, now) for name in names)), None)
+
+    def _explain(self, name: str, before: Rounds | None, now: Rounds | None) -> Cause | None:
+        weight = self._weights.get(name, Weight(name, None, "", None))
+        if before is None or not any(name in one.weights for one in before.values()):
+            assert now is not None
+            return _of_gradients(weight, now) or _of_load(name, now) or _of_start(weight, now)
+        if now is not None and (load := _of_load(name, now)) and not _differs_after_step(name, before):
+            return load
+        return _of_gradients(weight, before) or _of_optimizer(name, before) or _of_unknown(name, before, now)
+
+
+def _first(rounds: Rounds) -> Round:
+    return next(iter(rounds.values()))
+
+
+def _gradients_differ(name: str, by_rank: Mapping[int, Mapping[str, distances.Sketch]]) -> bool:
+    own = distances.of(name, by_rank)
+    whole = max(distances.total_size(sketches.values()) for sketches in by_rank.values())
+    return 0 < len(own) < len(by_rank) or distances.spread(own) > _ROUNDING * whole
+
+
+def _differs_after_step(name: str, rounds: Rounds) -> bool:
+    return distances.spread(distances.of(name, {rank: one.after for rank, one in rounds.items()})) > 0
+
+
+def _of_gradients(weight: Weight, rounds: Rounds) -> Cause | None:
+    name, first = weight.name, _first(rounds)
+    applied = {rank: one.applied for rank, one in rounds.items()}
+    reduced_differ = _gradients_differ(name, {rank: one.reduced or one.local for rank, one in rounds.items()})
+    calls = [call for call in first.calls if call.on == "gradients"]
+    in_time = [call for call in calls if call.phase != "after update"]
+    if any(name in own for own in applied.values()):
+        if not _gradients_differ(name, applied):
+            return None
+    elif not reduced_differ or (in_time and not any(call.is_pending for call in in_time)):
+        return None
+    last = next((one for one in reversed(first.passes) if weight.wrapped_at in one.ddp), first.passes[-1])
+    update = next((one.site for one in first.updates if name in one.names), last.site)
+
+    if pending := next((call for one in rounds.values() for call in one.calls if call.is_pending), None):
+        return Cause(name, pending.site, *_UNAWAITED)
+    if calls and not in_time and reduced_differ:
+        text = "The gradients are averaged only after the update, which has used each rank's own."
+        return Cause(name, calls[0].site, text, f"{_AVERAGE}  # before {at(update)}")
+    if weight.wrapping in ("added", "unfrozen") and not in_time:
+        text = (
+            f"It was {weight.wrapping} after DistributedDataParallel had wrapped the model at {at(weight.wrapped_at)}"
+        )
+        site = weight.made if weight.wrapping == "added" else source.line_that_unfreezes(weight.wrapped_at)
+        fix = "model = DistributedDataParallel(model.module)  # again, after the change"
+        return Cause(name, site or weight.wrapped_at, f"{text}, so its gradient is never averaged.", fix)
+    if not reduced_differ:
+        text = "The ranks' gradients agree after the backward pass, and something changes them before the update."
+        return Cause(name, update, text, f"{_AVERAGE}  # after the change, or make it alike on every rank")
+    if weight.wrapping == "wrapped" and not in_time:
+        return _of_wrapped(weight, rounds, update)
+    if in_time:
+        text = "Gradients are sent here, but those that the update uses still differ. "
+        text += "The result may go into a copy, come too late, reach one rank only, or leave this parameter out."
+        return Cause(name, in_time[0].site, text, f"for p in model.parameters(): {_AVERAGE}")
+    text = "Nothing averages the gradients, so each rank trains a model of its own."
+    return Cause(name, update, text, "model = torch.nn.parallel.DistributedDataParallel(model)")
+
+
+def _of_wrapped(weight: Weight, rounds: Rounds, update: Site) -> Cause:
+    name, wrapper, passes = weight.name, weight.wrapped_at, _first(rounds).passes
+    through = [one for one in passes if wrapper in one.ddp]
+    if not through or (passes[-1] is not through[-1] and len(_first(rounds).updates) == 1):
+        text = f"The forward pass goes around the DistributedDataParallel of {at(wrapper)}, through .module or the "
+        text += "original model, so the gradients are never averaged."
+        return Cause(
+            name, passes[-1].forward or passes[-1].site, text, "output = ddp_model(inputs)  # call the wrapper"
+        )
+    if through[-1].ddp[wrapper] == "no_sync":
+        text = f"The last pass before the update at {at(update)} runs under no_sync(), so nothing is averaged."
+        fix = "with contextlib.nullcontext() if is_last_pass else model.no_sync():"
+        return Cause(name, through[-1].site, text, fix)
+    text = "DistributedDataParallel left the ranks with different gradients. Its communication hook may not average "
+    text += "them, or a second backward pass may follow one forward pass."
+    return Cause(name, through[-1].site, text, "(first_loss + second_loss).backward()  # once for each forward pass")
+
+
+_UNAWAITED = (
+    "An asynchronous all-reduce is not waited for, so the update races with it.",
+    "dist.all_reduce(p.grad, async_op=True).wait()  # or keep the handles, and wait for all before the update",
+)
+
+
+def unawaited(rounds: Rounds, step: int) -> Finding | None:
+    """The race may well be won on a laptop, and lost on a cluster."""
+    pending = {rank: call for rank, one in rounds.items() for call in one.calls if call.is_pending}
+    if not pending:
+        return None
+    call = next(iter(pending.values()))
+    words = f"In step {step + 1}, {name_ranks(pending)} made the update while {call.text} on a gradient was under way."
+    return Finding("replicas-diverge", "error", list(pending), call.site, words, *_UNAWAITED)
+
+
+def _of_load(name: str, rounds: Rounds) -> Cause | None:
+    for site in dict.fromkeys(site for one in rounds.values() for site in reversed(one.loads)):
+        if len(loaders := [rank for rank, one in rounds.items() if site in one.loads]) < len(rounds):
+            text = f"Only {name_ranks(loaders)} loaded this state, and nothing sent it to the others afterwards."
+            return Cause(name, site, text, "model.load_state_dict(torch.load(path))  # on every rank")
+    return None
+
+
+def _of_start(weight: Weight, rounds: Rounds) -> Cause:
+    fix = "for p in model.parameters(): dist.broadcast(p.data, src=0)"
+    if weight.wrapping == "wrapped":
+        text = "The ranks' initial weights differ: they were changed after this line had made them alike."
+        return Cause(weight.name, weight.wrapped_at, text, f"{fix}  # after the change")
+    text = "The ranks begin with different initial weights, so averaged gradients do not keep them together."
+    return Cause(weight.name, weight.made or _first(rounds).passes[0].site, text, fix)
+
+
+def _of_optimizer(name: str, rounds: Rounds) -> Cause | None:
+    updates = {rank: update for rank, one in rounds.items() for update in one.updates if name in update.names}
+    if len(updates) < 2:
+        return None
+    (first_rank, first), *rest = updates.items()
+    for rank, update in rest:
+        if key := next((key for key, value in first.options.items() if update.options.get(key) != value), None):
+            scheduler = next(filter(None, (one.scheduler for one in rounds.values())), None)
+            what = "learning rate" if key.split()[0] == "lr" else "option"
+            text = f"The optimizer's {what} differs by rank: {key} is {first.options[key]} on rank {first_rank}, and "
+            text += f"{update.options.get(key)} on rank {rank}. A scheduler may run on one rank, or on its own loss."
+            fix = "dist.all_reduce(loss); scheduler.step(loss)  # on every rank, and no rank in the rate"
+            return _of_load(name, rounds) or Cause(name, scheduler or first.optimizer, text, fix)
+        if update.state != first.state:
+            text = f"The optimizer has {first.state} on rank {first_rank}, and {update.state} on rank {rank}: "
+            text += "one of them has loaded it alone, or has skipped a step."
+            load = _of_load(name, rounds)
+            return Cause(
+                name, load.site if load else first.site, text, "optimizer.load_state_dict(state)  # on every rank"
+            )
+    return None
+
+
+def _of_unknown(name: str, before: Rounds, now: Rounds | None) -> Cause | None:
+    """Only a gap that has opened at a stroke, and is not small beside the step itself."""
+    first = _first(before)
+    old = distances.of(name, {rank: one.weights for rank, one in before.items()})
+    later = {rank: one.weights for rank, one in now.items()} if now else {r: one.after for r, one in before.items()}
+    gap, own = distances.spread(distances.of(name, later)), next(iter(later.values()))
+    moved = {key: distances.distance(sketch, own[key]) for key, sketch in first.weights.items() if key in own}
+    gradient_gap = distances.spread(distances.of(name, {rank: one.applied for rank, one in before.items()}))
+    is_sudden = gap > max(2 * distances.spread(old), 1e-2 * moved.get(name, 0), 1e-4 * max(moved.values(), default=0))
+    if not is_sudden or (gradient_gap and _differs_after_step(name, before)):
+        return None
+    site = first.updates[-1].site if first.updates else first.passes[-1].site
+    if len({len(one.passes) for one in before.values()}) > 1 or len({len(one.updates) for one in before.values()}) > 1:
+        text = "Some ranks skip an update that others make, perhaps on a test of their own loss."
+        return Cause(name, site, text, "dist.all_reduce(skip, dist.ReduceOp.MAX)  # decide together")
+    if first.updates and not _differs_after_step(name, before):
+        text = "The ranks agree after the optimizer's step, and something else then changes the weights on some."
+    else:
+        text = "The gradients agree, but the update differs by rank, as with a learning rate or noise of its own."
+    return Cause(name, site, text, "for p in model.parameters(): dist.broadcast(p.data, src=0)  # or change them alike")

@@ -1,0 +1,84 @@
+"""same-randomness: ranks that draw from a generator in the same state."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from abreast.check.evidence import Evidence
+from abreast.check.findings import LEVELS, Checked, Finding, Level, Unchecked, Verdict, at
+from abreast.check.judges.data import is_sliced, training_loaders
+from abreast.check.records import Draw, Site, Unseen
+from abreast.errors import name_ranks
+from abreast.report.wording import plural
+
+KIND = "same-randomness"
+_SEEDS = {
+    "torch": "torch.manual_seed(seed + rank)",
+    "torch.cuda": "torch.manual_seed(seed + rank)",
+    "NumPy": "np.random.seed(seed + rank)",
+    "random": "random.seed(seed + rank)",
+}
+
+
+def judge(evidence: Evidence) -> Iterator[Verdict]:
+    """One seed is one cause, however many lines draw from it."""
+    if any(KIND in one.kinds for one in evidence.everyones(Unseen)):
+        return
+    if min(trace.diet.passes for trace in evidence.trainers.values()) < 4:
+        yield Unchecked(KIND, "it takes four backward passes")
+        return
+    by_line: dict[tuple[Site, str, str], dict[int, list[Draw]]] = defaultdict(lambda: defaultdict(list))
+    for rank, trace in evidence.trainers.items():
+        for draw in trace.all(Draw):
+            if draw.loader_pass is None or ((epoch := trace.diet.epochs.get(draw.loader_pass)) and epoch.trains):
+                by_line[draw.site, draw.generator, draw.where][rank].append(draw)
+    shared = []
+    for by_rank in by_line.values():
+        (first, own), *rest = by_rank.items()
+        states = {draw.states for draw in own}
+        ranks = [rank for rank, draws in rest if len(states & {d.states for d in draws}) >= max(2, len(states) / 2)]
+        if ranks and (level := _level(evidence, own[0], first)):
+            shared.append((LEVELS.index(level), level, own[0], [first, *ranks]))
+    if shared:
+        shared.sort(key=lambda one: one[0])
+        yield _finding(evidence, *shared[0][1:], [draw.site for _, _, draw, _ in shared[1:]])
+    yield Checked(KIND, f"{plural(len(by_line), 'line')} that drew random numbers in the first steps")
+
+
+def _level(evidence: Evidence, draw: Draw, rank: int) -> Level | None:
+    """Ranks share draws on purpose to shuffle or make a whole batch, of which each takes a part."""
+    loaders = training_loaders(evidence)
+    has_own_batches = bool(loaders) and not any(is_sliced(evidence, groups) for groups in loaders)
+    if draw.what == "dropout":
+        return "note"
+    if draw.where == "fetch":
+        is_stream = evidence.ranks[rank].diet.epochs[draw.loader_pass or 0].opened.sampler is None
+        if not has_own_batches or (is_stream and (draw.what == "choice" or draw.generator not in _SEEDS)):
+            return None
+        return "note" if is_stream and draw.what == "noise" else "warning"
+    if draw.what == "shaped noise":
+        return "warning"
+    if draw.generator == "random" or (draw.what == "choice" and not draw.generator.startswith("torch")):
+        return "note" if has_own_batches else None  # A single decision, such as a size, that may be meant for all.
+    if has_own_batches or draw.where == "forward" or (draw.what == "noise" and _shares_an_input(evidence)):
+        return "warning"
+    return "note" if draw.what == "noise" else None
+
+
+def _shares_an_input(evidence: Evidence) -> bool:
+    """As a GAN's noise would be."""
+    first, second, *_ = ({one.digest for step in t.diet.steps for one in step} for t in evidence.trainers.values())
+    return len(first & second) > 2
+
+
+def _finding(evidence: Evidence, level: Level, draw: Draw, ranks: list[int], others: Sequence[Site]) -> Finding:
+    what = "dropout masks" if draw.what == "dropout" else "augmentation" if draw.where == "fetch" else "random numbers"
+    owner = f"{draw.generator}'s generator" if draw.generator in _SEEDS else draw.generator
+    also = sorted({at(site) for site in others if site and site != draw.site})
+    words = f"In the first steps, {name_ranks(ranks)} draw the same {what} from {owner}."
+    words += f" They also share the draws at {', '.join(also[:4])}." if also else ""
+    epoch = evidence.ranks[ranks[0]].diet.epochs.get(draw.loader_pass or 0)
+    cause = "Every rank has the same seed, so more workers add less variety than they could."
+    fix = _SEEDS.get(draw.generator, "generator = torch.Generator().manual_seed(seed + rank)")
+    if draw.where == "fetch" and draw.generator in ("NumPy", "random"):
+        fix = f"torch.manual_seed(seed + rank); {fix}"  # Loader processes are seeded from torch's.
+    return Finding(KIND, level, ranks, draw.site or (epoch and epoch.opened.loader), words, cause, fix)

@@ -1,0 +1,153 @@
+"""Notes each collective that Python starts, and those that DistributedDataParallel is about to make in C++."""
+
+import functools
+import inspect
+import sys
+import time
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.join import Join
+
+from abreast import callsite
+from abreast.check.probe import journal
+from abreast.check.probe.hooks import around, guarded
+from abreast.check.probe.rounds import Rounds
+from abreast.check.probe.weights import Weights
+from abreast.check.records import Call, Pass
+
+_KINDS = ("collective-mismatch", "redundant-sync")
+# By name, the argument whose type and shape all ranks must share.
+_COLLECTIVES = {
+    **dict.fromkeys(("all_reduce", "reduce", "broadcast"), "tensor"),
+    **dict.fromkeys(("all_reduce_coalesced", "all_gather", "all_gather_single", "all_gather_into_tensor"), ""),
+    **dict.fromkeys(("reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor", "gather", "scatter"), ""),
+    **dict.fromkeys(("all_to_all", "all_to_all_single", "barrier", "monitored_barrier"), ""),
+    **dict.fromkeys(("all_gather_object", "broadcast_object_list", "gather_object", "scatter_object_list"), ""),
+}
+_INPUTS = ("tensor", "tensors", "input_tensor", "input")
+_MOST_IN_A_ROUND = 2000
+
+
+class Calls:
+    def __init__(self, rounds: Rounds, weights: Weights) -> None:
+        self.count = 0
+        self._rounds = rounds
+        self._weights = weights
+        self._is_inside = False
+        self._pending: dict[int, tuple[Any, Call]] = {}
+        self._watched_works: set[type] = set()
+
+    def watch(self) -> None:
+        for name in filter(functools.partial(hasattr, dist), _COLLECTIVES):
+            around(
+                dist, name, functools.partial(self._before, name, inspect.signature(getattr(dist, name))), self._after
+            )
+        around(dist, "_broadcast_coalesced", self._note_buffers)
+        around(Join, "__enter__", lambda _: setattr(self._rounds, "in_join", True))
+        around(Join, "__exit__", self._note_joined, lambda *_: setattr(self._rounds, "in_join", False))
+        self._rounds.on_pass = self._note_pass
+
+    def _note_joined(self, *_: Any) -> None:
+        self._rounds.finish()
+        self._rounds.has_joined = True
+
+    @guarded(*_KINDS)
+    def _note_pass(self, made: Pass) -> None:
+        if "synced" in made.ddp.values():
+            self._write(Call("DDP's all-reduce of gradients", made.site, by_ddp=True))
+
+    @guarded(*_KINDS)
+    def _note_buffers(self, *_: Any, **__: Any) -> None:
+        in_forward = any(name == "forward" for _, _, name in callsite.places_around(sys._getframe())[-10:])
+        what = "buffers in its forward pass" if in_forward else "the model"
+        self._write(Call(f"DDP's broadcast of {what}", journal.site(), by_ddp=True))
+
+    def _write(self, call: Call) -> None:
+        self.count += 1
+        call.in_join = self._rounds.in_join
+        journal.write(call)
+
+    @guarded(*_KINDS)
+    def _before(self, name: str, signature: inspect.Signature, *args: Any, **kwargs: Any) -> Call | None:
+        try:
+            given = signature.bind(*args, **kwargs).arguments
+        except TypeError:  # torch has its own words for that.
+            return None
+        group = given.get("group")
+        if self._is_inside or not dist.is_initialized() or group == dist.GroupMember.NON_GROUP_MEMBER:
+            return None
+        members = () if group in (None, dist.group.WORLD) else tuple(dist.get_process_group_ranks(group))
+        call = Call(_describe(name, given), journal.site(), members)
+        sent = next((given[key] for key in _INPUTS if key in given), [])
+        self._place(call, [one for one in (sent if isinstance(sent, list) else [sent]) if torch.is_tensor(one)])
+        self._write(call)
+        if not given.get("async_op"):  # A group's collectives end in order.
+            self._settle(*self._pending)
+        self._is_inside, call.seconds = True, time.perf_counter()
+        return call
+
+    def _place(self, call: Call, tensors: list[torch.Tensor]) -> None:
+        """In the round."""
+        rounds = self._rounds
+        if rounds.current is None or not tensors or len(rounds.current.calls) >= _MOST_IN_A_ROUND:
+            return
+        call.elements = sum(tensor.numel() for tensor in tensors)
+        call.on, weight = self._target(tensors[0], call.elements / max(1, rounds.current.elements))
+        if rounds.in_backward:
+            call.phase = "backward"
+        elif call.on:
+            call.phase = "after update" if rounds.has_updated(weight) else "before update"
+            call.on = "" if weight is None and call.phase == "after update" and not self._has_gradients() else call.on
+        rounds.current.calls.append(call)
+
+    def _has_gradients(self) -> bool:
+        return any(weight.grad is not None for weight in self._weights.tracked().values())
+
+    def _target(self, tensor: torch.Tensor, share: float) -> tuple[Literal["gradients", "weights", ""], Any]:
+        """A flattened or copied gradient is known by its size."""
+        tracked = self._weights.tracked().values()
+        address = tensor.data_ptr() if tensor.layout is torch.strided else None
+        for weight in tracked:
+            if weight.data_ptr() == address:
+                return "weights", weight
+            if weight.grad is not None and (weight.grad is tensor or _address(weight.grad) == (address or -1)):
+                return "gradients", weight
+        fits = 0.99 < share < 1.1 or (tensor.numel() > 1 and any(weight.shape == tensor.shape for weight in tracked))
+        return "gradients" if fits and tensor.is_floating_point() else "", None
+
+    @guarded(*_KINDS)
+    def _after(self, call: Call | None, work: Any, *_: Any, **__: Any) -> None:
+        if call is None:
+            return
+        self._is_inside, call.seconds = False, time.perf_counter() - call.seconds
+        if isinstance(work, dist.Work) and call.on == "gradients" and len(self._pending) < _MOST_IN_A_ROUND:
+            call.is_pending = True
+            self._pending[id(work)] = work, call
+            if (kind := type(work)) not in self._watched_works:
+                self._watched_works.add(kind)
+                for method in ("wait", "get_future", "is_completed"):
+                    around(kind, method, lambda own, *_, **__: self._settle(id(own)))
+
+    def _settle(self, *works: int) -> None:
+        """One that is waited for only after the update has come too late."""
+        current = self._rounds.current
+        for work in works:
+            if (pending := self._pending.pop(work, None)) and not (current and current.updates):
+                pending[1].is_pending = False
+
+
+def _address(tensor: torch.Tensor) -> int | None:
+    return tensor.data_ptr() if tensor.layout is torch.strided else None
+
+
+def _describe(name: str, given: dict[str, Any]) -> str:
+    parts = []
+    if torch.is_tensor(tensor := given.get(_COLLECTIVES[name])):
+        shape = [size for size in tensor.shape if size != 1]  # Scripts that work often mix [] and [1].
+        parts.append(f"{str(tensor.dtype).removeprefix('torch.')} {shape}")
+        if name != "broadcast":
+            op = given.get("op", dist.ReduceOp.SUM)
+            parts.append(str(getattr(op, "op", op)).rpartition(".")[2])
+    return f"{name.replace('_into_tensor', '').replace('_single', '')}({', '.join(parts)})"

@@ -1,0 +1,177 @@
+"""Lets a script that was written for CUDA and NCCL run on the CPU, by answering for the GPUs."""
+
+import contextlib
+import functools
+import sys
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import device_mesh
+from torch.overrides import TorchFunctionMode
+
+from abreast import callsite
+from abreast.check import source
+from abreast.check.probe import journal
+from abreast.check.records import StandIn, Unseen
+
+_CPU = torch.device("cpu")
+_TAKE_A_DEVICE_FIRST = {torch.device, torch._C._nn._parse_to}
+_IDLE = ("set_device", "synchronize", "empty_cache", "init", "ipc_collect", "set_per_process_memory_fraction")
+_COUNTERS = ("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved", "utilization")
+_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Char", "Bool")
+
+
+def stand_in(workers: int) -> None:
+    _OnTheCpu().__enter__()
+    properties = SimpleNamespace(name="CPU", total_memory=1 << 34, major=8, minor=0, multi_processor_count=1)
+    answers = {
+        **dict.fromkeys((*_IDLE, "reset_peak_memory_stats", "reset_max_memory_allocated")),
+        **dict.fromkeys((*_COUNTERS, "current_device"), 0),
+        **{"is_available": True, "is_bf16_supported": True, "device_count": workers, "get_device_name": "CPU"},
+        **{"get_device_capability": (8, 0), "get_device_properties": properties, "mem_get_info": (1 << 34, 1 << 34)},
+        **{"current_stream": _Stream(), "default_stream": _Stream()},
+        "stream": contextlib.nullcontext(),
+    }
+    for name in answers:
+        _for_the_script(torch.cuda, name, functools.partial(_constant, answers[name]))
+    for name in ("manual_seed", "manual_seed_all"):
+        _for_the_script(torch.cuda, name, _note_gpu_seed)
+    _for_the_script(torch.accelerator, "current_accelerator", functools.partial(_constant, _CPU))
+    _for_the_script(torch.accelerator, "set_device_index", functools.partial(_constant, None))
+    _for_the_script(dist, "is_nccl_available", functools.partial(_constant, True))
+    _stand_in_for_classes()
+    for name in _TYPES:
+        setattr(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
+    _rewrite(dist, "init_process_group", _on_gloo)
+    _rewrite(dist, "new_group", _on_gloo)
+    _rewrite(dist, "barrier", _without("device_ids"))
+    _rewrite(nn.parallel.DistributedDataParallel, "__init__", _without_devices)
+    _rewrite(torch, "load", lambda args, kwargs: (args[:1], kwargs | {"map_location": "cpu"}))
+    _rewrite(device_mesh, "init_device_mesh", lambda args, kwargs: (tuple(map(_on_cpu, args)), kwargs))
+    _rewrite(torch, "set_default_device", lambda args, kwargs: (tuple(map(_on_cpu, args)), kwargs))
+    nn.SyncBatchNorm.forward = _plain_batch_norm  # type: ignore[method-assign, assignment]
+    nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle = lambda *_: None  # type: ignore[method-assign]
+
+
+class _OnTheCpu(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
+            return args[0]
+        if func is torch.Tensor.record_stream:
+            return None
+        if func in _TAKE_A_DEVICE_FIRST and args and _is_gpu(args[0]):
+            args = ("cpu",) if func is torch.device else ("cpu", *args[1:])
+        elif func is torch.Tensor.to and len(args) > 1 and _is_gpu(args[1]):
+            args = (args[0], _CPU, *args[2:])
+        if _is_gpu(kwargs.get("device")):
+            kwargs = kwargs | {"device": _CPU}
+        if kwargs.get("pin_memory"):
+            kwargs = kwargs | {"pin_memory": False}
+        return func(*args, **kwargs)
+
+
+def _is_gpu(device: object) -> bool:
+    return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
+
+
+def _on_cpu(value: Any) -> Any:
+    return "cpu" if _is_gpu(value) else value
+
+
+def _constant(answer: Any, *_: Any, **__: Any) -> Any:
+    return answer
+
+
+def _is_called_by_the_script() -> bool:
+    return callsite.is_users(sys._getframe(2).f_code.co_filename)
+
+
+def _for_the_script(owner: Any, name: str, answer: Callable[..., Any]) -> None:
+    """Libraries get the truth, and so take their own paths for the CPU."""
+    if (stock := getattr(owner, name, None)) is None:
+        return
+
+    @functools.wraps(stock)
+    def answering(*args: Any, **kwargs: Any) -> Any:
+        return (answer if _is_called_by_the_script() else stock)(*args, **kwargs)
+
+    setattr(owner, name, answering)
+
+
+def _note_gpu_seed(_seed: int) -> None:
+    if "rank" in source.code_at(journal.site()).lower():
+        journal.write_once(Unseen(("same-randomness",), "the script seeds each rank's GPU, and none was used"))
+
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def _rewrite(owner: Any, name: str, change: Callable[[tuple[Any, ...], dict[str, Any]], Arguments]) -> None:
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def rewritten(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = change(args, kwargs)
+        return stock(*args, **kwargs)
+
+    setattr(owner, name, rewritten)
+
+
+def _on_gloo(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def replaced(value: Any) -> Any:
+        if isinstance(value, str) and "nccl" in value.lower() and "://" not in value:
+            journal.write_once(StandIn("Gloo stood in for NCCL"))
+            return "gloo"
+        return value
+
+    kept = _without("device_id", "pg_options")(args, kwargs)[1]
+    return tuple(map(replaced, args)), {key: replaced(value) for key, value in kept.items()}
+
+
+def _without(*names: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Arguments]:
+    return lambda args, kwargs: (args, {key: value for key, value in kwargs.items() if key not in names})
+
+
+def _without_devices(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    """They follow `self` and the module."""
+    return _without("device_ids", "output_device")((*args[:2], *[None] * len(args[2:4]), *args[4:]), kwargs)
+
+
+def _plain_batch_norm(self: nn.SyncBatchNorm, inputs: torch.Tensor) -> torch.Tensor:
+    journal.write_once(StandIn("SyncBatchNorm needs GPUs, so it used each rank's own statistics and no collective"))
+    return nn.modules.batchnorm._BatchNorm.forward(self, inputs)
+
+
+class _Stream:
+    """Also an event, since all work on the CPU is done at once."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self._time = 0.0
+
+    def record(self, *_: Any) -> None:
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end: "_Stream") -> float:
+        return (end._time - self._time) * 1e3
+
+    def query(self, *_: Any) -> bool:
+        return True
+
+    synchronize = wait = wait_stream = wait_event = query
+
+
+def _stand_in_for_classes() -> None:
+    """They stay classes, which libraries test against and derive from."""
+    for name, make in (("Stream", _Stream), ("Event", _Stream), ("device", lambda *_: contextlib.nullcontext())):
+        stock = getattr(torch.cuda, name)
+
+        def new(kind: type, *args: Any, stock: Any = stock, make: Any = make, **kwargs: Any) -> Any:
+            return (make if _is_called_by_the_script() else stock)(*args, **kwargs)
+
+        setattr(torch.cuda, name, type(name, (stock,), {"__new__": new}))

@@ -1,0 +1,104 @@
+"""Small stand-ins for tensors: sketches that show how far apart two are, and digests that tell them apart."""
+
+import functools
+import zlib
+from collections.abc import Iterator, Mapping
+from hashlib import blake2b
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from abreast.check.records import Ids
+from abreast.nested import host_bytes
+
+_PROJECTIONS = 8
+_FOLD = 1021
+"""Prime, so that it shares no factor with a layer's shape."""
+_MOST_ROW_ELEMENTS = 4096
+_MOST_FIELDS = 6
+
+
+def is_plain(tensor: object) -> bool:
+    """Whether it has its own values in memory. A sharded parameter's may have been freed."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    assert isinstance(tensor, torch.Tensor)
+    if tensor.is_meta or tensor.is_quantized or tensor.is_nested or not torch._C._has_storage(tensor):
+        return tensor.is_sparse
+    return not torch._C._functorch.is_functorch_wrapped_tensor(tensor) and tensor.untyped_storage().size() > 0
+
+
+def sketch(tensor: torch.Tensor) -> tuple[float, ...]:
+    """Linear in the tensor, and about as long as it is."""
+    with torch._C._DisableAutocast():
+        flat = tensor.detach().to_dense()
+        flat = (torch.view_as_real(flat) if flat.is_complex() else flat).reshape(-1)
+        flat = flat if flat.dtype is torch.float64 else flat.float()
+        if len(flat) > 4 * _FOLD:
+            body = len(flat) // _FOLD * _FOLD
+            flat = torch.cat([flat[:body].view(-1, _FOLD).mv(_directions(_FOLD, 1, flat)[0]), flat[body:]])
+        return tuple(_directions(len(flat), _PROJECTIONS, flat).mv(flat).tolist())
+
+
+def _directions(length: int, count: int, like: torch.Tensor) -> torch.Tensor:
+    return _normals(1 << length.bit_length(), count, like.dtype, like.device)[:, :length]
+
+
+@functools.cache
+def _normals(length: int, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.from_numpy(np.random.default_rng(count).standard_normal((count, length)) / count**0.5).to(
+            device, dtype
+        )
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(host_bytes(tensor).data)
+
+
+def number_for(data: Any) -> int:
+    """A 63-bit digest of bytes."""
+    return int.from_bytes(blake2b(data, digest_size=8).digest()) >> 1
+
+
+def parts_of(batch: Any) -> list[Any]:
+    """Its first few tensors and lists of text."""
+    return list(islice(_parts(batch, 4), _MOST_FIELDS))
+
+
+def _parts(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        if is_plain(value) and not value.is_sparse:
+            yield value
+    elif isinstance(value, np.ndarray):
+        if value.dtype.kind in "biuf":
+            yield torch.from_numpy(value.copy())
+    elif isinstance(value, list | tuple) and value and isinstance(value[0], str | bytes | int | float):
+        yield value
+    elif depth and not isinstance(value, type | torch.nn.Module):
+        inner = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", {})
+        for part in islice(inner.values() if isinstance(inner, Mapping) else inner, 64):
+            yield from _parts(part, depth - 1)
+
+
+def rows_in(part: Any) -> int:
+    return len(part) if getattr(part, "ndim", 1) else 0
+
+
+def row_digests(part: Any) -> Ids:
+    """Of long rows, an even sample."""
+    if not isinstance(part, torch.Tensor):
+        return np.array([number_for(ascii(row).encode()) for row in part], np.int64)
+    return np.array([number_for(row) for row in _sampled(part)], np.int64)
+
+
+def whole_digest(parts: list[Any]) -> int:
+    sums = [zlib.crc32(_sampled(one).data if isinstance(one, torch.Tensor) else ascii(one).encode()) for one in parts]
+    return number_for(repr(sums).encode())
+
+
+def _sampled(tensor: torch.Tensor) -> np.ndarray[Any, np.dtype[np.uint8]]:
+    rows = tensor.detach().reshape(max(1, rows_in(tensor)), -1)
+    return host_bytes(rows[:, :: rows.shape[1] // _MOST_ROW_ELEMENTS | 1]).reshape(len(rows), -1)

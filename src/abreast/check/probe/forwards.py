@@ -1,0 +1,78 @@
+"""Notes what the outermost modules are called with, and whether DistributedDataParallel is on the way."""
+
+import threading
+from collections import Counter
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from abreast.check.probe import digests, journal
+from abreast.check.probe.hooks import around, guarded
+from abreast.check.probe.pacing import Pace
+from abreast.check.probe.weights import Weights
+from abreast.check.records import Input, Site
+from abreast.uncompiled import transparent
+
+MOST_ROWS = 100_000
+_MOST_CALLS = 2000
+
+
+class Forwards:
+    def __init__(self, weights: Weights, pace: Pace) -> None:
+        self.depth = 0
+        """Above 0 within a module, a fetch or a backward pass, where no call is an outermost one."""
+        self.site: Site = None
+        self.rows = 0
+        self.ddp: dict[Site, Literal["synced", "no_sync"]] = {}
+        """Since the last backward pass, like the two before."""
+        self._weights = weights
+        self._pace = pace
+        self._calls: Counter[Site] = Counter()
+        self._rows: Counter[Site] = Counter()
+
+    def watch(self) -> None:
+        """A global forward hook would put every module on torch's slow path."""
+        stock, main = nn.Module.__call__, threading.main_thread
+
+        @transparent
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or self.depth or threading.current_thread() is not main():
+                return stock(module, *args, **kwargs)
+            self._note_call(module, (args, kwargs))
+            self.depth += 1
+            try:
+                return stock(module, *args, **kwargs)
+            finally:
+                self.depth -= 1
+
+        nn.Module.__call__ = call  # type: ignore[assignment]
+        around(DistributedDataParallel, "forward", self._note_wrapper)
+
+    @guarded("replicas-diverge")
+    def _note_wrapper(self, model: DistributedDataParallel, /, *_: Any, **__: Any) -> None:
+        if torch.is_grad_enabled() and (wrapper := self._weights.wrappers.get(model)):
+            self.ddp[wrapper.site] = "synced" if model.require_backward_grad_sync else "no_sync"
+
+    @guarded("same-data", "eval-leak")
+    def _note_call(self, module: nn.Module, arguments: Any) -> None:
+        if next(module.parameters(), None) is None or self._pace.is_library:
+            return
+        if self._pace.is_out_of_time:
+            self._pace.park()
+        site, learns = journal.site(), torch.is_grad_enabled()
+        self._weights.has_modules |= any(parameter.requires_grad for parameter in module.parameters())
+        parts = [
+            part for part in digests.parts_of(arguments) if isinstance(part, torch.Tensor) and digests.rows_in(part)
+        ]
+        if not parts or parts[0].grad_fn is not None:  # It is another module's output.
+            return
+        if learns:
+            self.site, self.rows = site, len(parts[0])
+        if self._calls[site] < _MOST_CALLS:
+            self._calls[site] += 1
+            self._rows[site] += len(parts[0])
+            rows = digests.row_digests(parts[0]) if self._rows[site] <= MOST_ROWS else None
+            digest = digests.whole_digest([part for part in parts if part.grad_fn is None])
+            journal.write(Input(type(module).__name__, site, digest, len(parts[0]), rows, learns, module.training))

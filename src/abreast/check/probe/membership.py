@@ -1,0 +1,79 @@
+"""Notes which rank a process is and when it leaves, and tells the script its rank if it wants that in flags."""
+
+import argparse
+import atexit
+import functools
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+import torch.distributed as dist
+
+from abreast.check.orders import Orders
+from abreast.check.probe import journal
+from abreast.check.probe.hooks import around, guarded
+from abreast.check.records import LEAVING, Call, Member
+from abreast.launch import briefing
+
+_FLAGS = {"--rank": "RANK", "--world-size": "WORLD_SIZE", "--world_size": "WORLD_SIZE"}
+
+
+def watch(orders: Orders, finish: Callable[[], None]) -> None:
+    told = briefing.read()
+    has_copies = told is not None and told.workers > 1
+
+    def refuse_copies(*_: Any, **__: Any) -> None:
+        """The check starts again with one."""
+        orders.spawns.touch()
+        time.sleep(600)
+
+    @guarded()
+    def before_joining(*_: Any, **__: Any) -> None:
+        if has_copies and multiprocessing.parent_process() is not None:
+            refuse_copies()
+
+    @guarded()
+    def joined(*_: Any, **__: Any) -> None:
+        if dist.is_initialized() and (dist.get_world_size() > 1 or not has_copies):
+            journal.write(Member(dist.get_rank(), dist.get_world_size()))
+            multiprocessing.util.Finalize(None, finish, exitpriority=0)  # A forked child skips atexit.
+
+    @guarded()
+    def leaving(group: object = None) -> None:
+        if group in (None, dist.group.WORLD) and sys.exception() is None:
+            finish()
+            journal.write(Call(LEAVING, journal.site()))
+
+    around(dist, "init_process_group", before_joining, joined)
+    around(dist, "destroy_process_group", leaving)
+    atexit.register(finish)
+    if has_copies:
+        spawn = import_module("torch.multiprocessing.spawn")
+        around(spawn, "start_processes", refuse_copies)
+        _give_parsers_the_rank()
+
+
+def _give_parsers_the_rank() -> None:
+    parse = argparse.ArgumentParser.parse_known_args
+
+    @functools.wraps(parse)
+    def parse_known_args(
+        self: argparse.ArgumentParser, args: Sequence[str] | None = None, namespace: Any = None
+    ) -> Any:
+        declared = {flag: name for flag, name in _FLAGS.items() if flag in self._option_string_actions}
+        if args is None and "--rank" in declared and not _is_another_rank(self._option_string_actions["--rank"]):
+            # First, so that a value on the command line wins.
+            args = [*(f"{flag}={os.environ[name]}" for flag, name in declared.items()), *sys.argv[1:]]
+        return parse(self, args, namespace)
+
+    argparse.ArgumentParser.parse_known_args = parse_known_args  # type: ignore[method-assign, assignment]
+
+
+def _is_another_rank(action: argparse.Action) -> bool:
+    """Such as that of a low-rank adapter, which has a default above 0."""
+    return action.nargs == 0 or (isinstance(action.default, int) and action.default > 0)

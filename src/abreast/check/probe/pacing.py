@@ -1,0 +1,85 @@
+"""Bounds a run: cuts long epochs alike on all ranks, hurries through the rest, and at last stops.
+
+The ranks agree on a cut through a locked file, since an added collective could hang a broken script.
+"""
+
+import fcntl
+import os
+import struct
+import time
+from typing import NoReturn
+
+from abreast.check.orders import Orders
+
+_EPOCH_SHARE, _HURRY_SHARE = 1 / 7, 1 / 2
+"""Of the check's seconds: the most for one pass over a loader, and the time after which each gets one batch."""
+_FEWEST_STEPS = 3
+_LEDGER = struct.Struct("qqq")
+_UNKNOWN = 1 << 62
+
+
+class Pace:
+    def __init__(self, orders: Orders) -> None:
+        self.steps = 0
+        self.orders = orders
+        self.is_library = False
+        """Whether the script uses abreast's own API, which counts the steps itself."""
+        self._began: float | None = None
+
+    def note_training(self) -> None:
+        if self._began is None:
+            self._began = time.monotonic()
+            self.orders.began.touch()
+
+    @property
+    def spent(self) -> float:
+        """The share of its time."""
+        return 0 if self._began is None else (time.monotonic() - self._began) / self.orders.seconds
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return self.steps >= _FEWEST_STEPS and self.spent > 1
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_out_of_time or (self.orders.steps is not None and self.steps >= self.orders.steps)
+
+    def park(self) -> NoReturn:
+        """The check then kills the job. An exception could be caught, and answered with a checkpoint."""
+        self.orders.parked(os.getpid()).touch()
+        while True:
+            time.sleep(60)
+
+
+class Allowance:
+    """Of batches, for one pass over a loader. All ranks' passes of one `name` end after the same number."""
+
+    def __init__(self, pace: Pace, name: str, batches: int | None, *, keeps_surplus: bool) -> None:
+        """With `keeps_surplus`, a rank that has more batches than another still gets one more."""
+        self._pace = pace
+        self._batches = _UNKNOWN if batches is None else batches
+        self._keeps_surplus = keeps_surplus and batches is not None
+        self._began = time.monotonic()
+        self._path = pace.orders.folder / f"{name}.ledger"
+
+    def grants(self, taken: int) -> bool:
+        """Whether another batch may follow that many."""
+        ledger = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.lockf(ledger, fcntl.LOCK_EX)
+            stored = os.pread(ledger, _LEDGER.size, 0)
+            granted, limit, shortest = _LEDGER.unpack(stored) if stored else (0, _UNKNOWN, _UNKNOWN)
+            if limit == _UNKNOWN and self._has_had_enough(taken):
+                limit = max(granted, taken)
+            shortest = min(shortest, self._batches)
+            os.pwrite(ledger, _LEDGER.pack(max(granted, taken + 1), limit, shortest), 0)
+        finally:
+            os.close(ledger)
+        return bool(limit >= shortest or taken < limit + (self._keeps_surplus and self._batches > shortest))
+
+    def _has_had_enough(self, taken: int) -> bool:
+        orders = self._pace.orders
+        if orders.steps is not None and self._batches > 0.8 * orders.steps and taken >= max(2, orders.steps // 3):
+            return True
+        is_long = time.monotonic() - self._began > orders.seconds * _EPOCH_SHARE
+        return (taken >= 1 and self._pace.spent > _HURRY_SHARE) or (taken >= 2 and is_long)

@@ -1,0 +1,122 @@
+"""Runs the script once under the probes, and puts the user's files back."""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from abreast.check.evidence import Ending, Evidence
+from abreast.check.orders import VARIABLE, Orders
+from abreast.check.records import RunStarted
+from abreast.launch import guardian, job, keeping
+from abreast.launch.adapters import OBSERVER
+from abreast.launch.programs import Script
+from abreast.launch.settings import Output, Settings
+from abreast.lifetime import die_with_parent
+
+_STRAGGLER_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Wishes:
+    script: Script
+    workers: int
+    seconds: float
+    steps: int | None
+    shorten: bool
+    cpu: bool
+    timeout: float
+    hang_timeout: float
+    quiet: bool
+
+
+class Rehearsal(NamedTuple):
+    evidence: Evidence
+    files: keeping.Restored
+    spawns: bool
+    """The script starts its own workers, and was stopped for that."""
+
+
+class _Placed(Script):
+    """Puts its rank, and the number of ranks, where its arguments ask for them."""
+
+    def __call__(self) -> None:
+        words = [word.replace("{rank}", os.environ["RANK"]) for word in self.arguments]
+        words = [word.replace("{world_size}", os.environ["WORLD_SIZE"]) for word in words]
+        Script.__call__(replace(self, arguments=tuple(words)))
+
+
+def start(wishes: Wishes, copies: int) -> tuple[int, Orders]:
+    """Returns the launcher's process. In a forked worker this ends in SystemExit, so no clean-up may stand around it."""
+    folder = Path(tempfile.mkdtemp(prefix="abreast-check-"))
+    orders = Orders(folder, wishes.workers, wishes.seconds, wishes.steps, wishes.shorten, wishes.cpu)
+    sys.stdout.flush()
+    check = os.getpid()
+    if launcher := os.fork():
+        return launcher, orders
+    die_with_parent(check)
+    for stop in (signal.SIGTERM, signal.SIGHUP):  # The check's own handlers are not for the script.
+        if signal.getsignal(stop) is signal.default_int_handler:
+            signal.signal(stop, signal.SIG_DFL)
+    _launch(wishes, copies, orders)
+
+
+def _launch(wishes: Wishes, copies: int, orders: Orders) -> NoReturn:
+    os.environ.update({OBSERVER: "abreast.check.probe", VARIABLE: orders.encode()})
+    os.environ.update({"CUDA_VISIBLE_DEVICES": ""} if wishes.cpu else {})
+    if copies == 1:  # Its own workers need their share of the cores too.
+        job.share_cores(wishes.workers)
+    output = Output("[rank ${rank}] " * (copies > 1), shown_ranks=frozenset() if wishes.quiet else None)
+    settings = Settings(copies, output, hang_timeout=wishes.hang_timeout, serve_gloo=True, pass_local_rank=True)
+
+    def tell(report: str) -> None:
+        (orders.folder / "report").write_text(report, errors="backslashreplace")
+
+    job.launch(_Placed(**vars(wishes.script)), settings, tell)
+
+
+def finish(launcher: int, orders: Orders, timeout: float) -> Rehearsal:
+    """The folder stays, since the evidence is read from it."""
+    try:
+        ending = _watch(launcher, orders, timeout)
+    except KeyboardInterrupt:
+        ending = Ending(None, why_stopped="it was interrupted")
+    if ending.status is None:
+        with contextlib.suppress(ChildProcessError):  # It has ended by itself, on a signal.
+            if not os.waitpid(launcher, os.WNOHANG)[0]:
+                guardian.kill_job(launcher)
+                os.waitpid(launcher, 0)
+    is_whole = False
+    try:
+        evidence = Evidence(orders.folder, ending)
+        runs = evidence.everyones(RunStarted)
+        is_whole = ending.status == 0 and not evidence.was_shortened and not runs
+    finally:
+        files = keeping.restore(orders.folder, keep_new=is_whole)
+    for folder in {Path(run.new_folder) for run in runs if run.new_folder}:
+        shutil.rmtree(folder, ignore_errors=True)
+        files.removed[:] = [folder, *(path for path in files.removed if not path.is_relative_to(folder.resolve()))]
+    return Rehearsal(evidence, files, orders.spawns.exists())
+
+
+def _watch(launcher: int, orders: Orders, timeout: float) -> Ending:
+    deadline, parked_since = time.monotonic() + timeout, None
+    while not (ended := os.waitpid(launcher, os.WNOHANG))[0]:
+        now, parked = time.monotonic(), len(list(orders.folder.glob(orders.parked("*").name)))
+        parked_since = parked_since or (now if parked else None)
+        if parked >= orders.workers or (parked_since and now - parked_since > _STRAGGLER_SECONDS):
+            return Ending(None, why_stopped="it had had its steps or its time")
+        if now > deadline or orders.spawns.exists():
+            return Ending(None, why_stopped=f"--timeout ended it after {timeout:g} s")
+        time.sleep(0.02)
+    report = orders.folder / "report"
+    text = report.read_text() if report.exists() else ""
+    if text.startswith("stopped by SIG"):
+        return Ending(None, why_stopped="it was interrupted")
+    return Ending(os.waitstatus_to_exitcode(ended[1]), text)

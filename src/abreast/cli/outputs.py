@@ -1,0 +1,35 @@
+"""Files and text that a command gives out."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+from abreast.errors import UsageError
+
+
+def require_writable(flag: str, path: Path | None) -> None:
+    """Now, and not after minutes of work."""
+    if path is not None:
+        nearest = next(one for one in (path, *path.absolute().parents) if os.path.exists(one))
+        if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
+            raise UsageError(f"--{flag} {os.fspath(path)!r} cannot be written. Name another file.")
+
+
+def write(flag: str, path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise UsageError(f"--{flag} {os.fspath(path)!r} cannot be written: {error.strerror}.") from None
+
+
+def show(text: str) -> None:
+    print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+
+
+def stop_as_on_ctrl_c() -> None:
+    """So that the job is ended, and the user's files are put back."""
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) is signal.SIG_DFL:
+            signal.signal(stop, signal.default_int_handler)
