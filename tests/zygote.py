@@ -44,6 +44,7 @@ def become(request, answers, *streams):
 
 if __name__ == "__main__":
     import_module("abreast.launch.job")
-    import_module("abreast.launch.forking").preload("abreast.starting")
+    import_module("abreast.launch.forking").preload("abreast.starting", "abreast.check.probe", "abreast.backend.group")
+    import_module("abreast.check.results")
     serve(socket.socket(fileno=int(sys.argv[1])))
     import_module("abreast.cli").main()

@@ -1,7 +1,9 @@
 """Lets a tool follow the library's runs in this process, without knowing their parts."""
 
 import os
+import sys
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any, Protocol
 
 
@@ -15,8 +17,8 @@ class Witness(Protocol):
 
     def ends(self, step: int, tensors: Mapping[str, Any]) -> None: ...
 
-    def reads_place(self) -> None:
-        """Someone has asked for the rank or the number of workers."""
+    def reads_place(self, reader: FrameType) -> None:
+        """That frame has asked for the rank or the number of workers."""
 
 
 current: Witness | None = None
@@ -24,4 +26,4 @@ current: Witness | None = None
 
 def note_place_read() -> None:
     if current is not None:
-        current.reads_place()
+        current.reads_place(sys._getframe(2))

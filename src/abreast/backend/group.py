@@ -17,11 +17,11 @@ from abreast.backend.arguments import Echo, settled
 from abreast.backend.channel import Channel
 from abreast.backend.operations import Operations, plain_all_reduce
 from abreast.backend.patience import Patience
-from abreast.uncompiled import uncompiled
 from abreast.backend.views import is_in_host_memory
 from abreast.backend.works import Finished, Line, Message
 from abreast.errors import notify
 from abreast.transport.native import UnavailableError
+from abreast.uncompiled import uncompiled
 
 _EARLIER_NAMES = {
     "_allgather_base": "all_gather_single",

@@ -13,8 +13,8 @@ from torch._C._distributed_c10d import Work
 from torch.futures import Future
 
 from abreast import activity
-from abreast.uncompiled import uncompiled
 from abreast.errors import WorkerError
+from abreast.uncompiled import uncompiled
 
 Action = Callable[[bool], None]
 """Is told whether it runs in the background."""

@@ -9,13 +9,26 @@ from pathlib import Path
 from abreast.check import rehearsal
 from abreast.check.evidence import Evidence
 from abreast.check.findings import KINDS, LEVELS, Checked, Finding, Unchecked, Verdict
-from abreast.check.judges import bits, collectives, data, evaluation, files, gradients, optimizers, order
-from abreast.check.judges import randomness, removed, replicas
+from abreast.check.judges import (
+    bits,
+    collectives,
+    data,
+    evaluation,
+    files,
+    gradients,
+    optimizers,
+    order,
+    randomness,
+    removed,
+    replicas,
+)
 from abreast.check.records import RunStarted, StandIn, Unseen
 from abreast.check.rehearsal import Rehearsal, Wishes
 from abreast.errors import notify
 from abreast.report.wording import plural
 
+_SPLITS = (data.OWN_SPLITS, data.OWN_SHUFFLES)
+_LIBRARY_KINDS = ("replicas-diverge", "collective-mismatch", "write-race", "stale-optimizer")
 _OF_TRAINING = (replicas, data, order, evaluation, randomness, gradients, optimizers)
 _NEEDS_A_GPU = re.compile(r"cuda|nccl|nvidia|no gpu|accelerator", re.IGNORECASE)
 _LIBRARY_DOES_IT = "abreast's own API divides, seeds and weights the data, so a script does not"
@@ -89,19 +102,19 @@ def _verdicts(wishes: Wishes, evidence: Evidence, single: Evidence | None) -> It
             yield from judge.judge(evidence)
 
 
-_LIBRARY_KINDS = ("replicas-diverge", "collective-mismatch", "write-race", "stale-optimizer")
-
-
 def _one_for_each_cause(findings: list[Finding]) -> list[Finding]:
     kinds, causes = {finding.kind for finding in findings}, {finding.cause for finding in findings}
     errors = {finding.kind for finding in findings if finding.level == "error"}
     kept = [
         finding
         for finding in dict.fromkeys(replace(finding, ranks=tuple(finding.ranks)) for finding in findings)
-        if not (finding.kind == "same-data" and finding.cause == data.OWN_SPLITS and "eval-leak" in kinds)
+        if not (finding.kind == "same-data" and finding.cause in _SPLITS and "eval-leak" in kinds)
         and not (finding.kind == "same-randomness" and data.SAME_SEED in causes)
         # Calls that have paired up wrongly, and gradients that were never averaged, leave more traces.
-        and not (finding.kind in ("uneven-weighting", "gradient-scale") and errors & set(_LIBRARY_KINDS[:2]))
+        and not (
+            finding.kind in ("uneven-weighting", "gradient-scale")
+            and errors & {"replicas-diverge", "collective-mismatch"}
+        )
     ]
     return sorted(kept, key=lambda finding: (LEVELS.index(finding.level), finding.site or ("", 0)))
 

@@ -8,7 +8,7 @@ from abreast import callsite
 from abreast.check.records import Site
 
 Level = Literal["error", "warning", "note"]
-LEVELS = ("error", "warning", "note")
+LEVELS: tuple[Level, ...] = ("error", "warning", "note")
 
 KINDS = (
     *("replicas-diverge", "same-data", "same-order", "eval-leak", "same-randomness", "collective-mismatch"),

@@ -7,7 +7,7 @@ import signal
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -16,7 +16,7 @@ from abreast.check.orders import VARIABLE, Orders
 from abreast.check.records import RunStarted
 from abreast.launch import guardian, job, keeping
 from abreast.launch.adapters import OBSERVER
-from abreast.launch.programs import Script
+from abreast.launch.programs import PlacedScript, Script
 from abreast.launch.settings import Output, Settings
 from abreast.lifetime import die_with_parent
 
@@ -43,17 +43,8 @@ class Rehearsal(NamedTuple):
     """The script starts its own workers, and was stopped for that."""
 
 
-class _Placed(Script):
-    """Puts its rank, and the number of ranks, where its arguments ask for them."""
-
-    def __call__(self) -> None:
-        words = [word.replace("{rank}", os.environ["RANK"]) for word in self.arguments]
-        words = [word.replace("{world_size}", os.environ["WORLD_SIZE"]) for word in words]
-        Script.__call__(replace(self, arguments=tuple(words)))
-
-
 def start(wishes: Wishes, copies: int) -> tuple[int, Orders]:
-    """Returns the launcher's process. In a forked worker this ends in SystemExit, so no clean-up may stand around it."""
+    """Returns the launcher's process. A forked worker leaves it by SystemExit, so it must have no clean-up."""
     folder = Path(tempfile.mkdtemp(prefix="abreast-check-"))
     orders = Orders(folder, wishes.workers, wishes.seconds, wishes.steps, wishes.shorten, wishes.cpu)
     sys.stdout.flush()
@@ -64,7 +55,7 @@ def start(wishes: Wishes, copies: int) -> tuple[int, Orders]:
     for stop in (signal.SIGTERM, signal.SIGHUP):  # The check's own handlers are not for the script.
         if signal.getsignal(stop) is signal.default_int_handler:
             signal.signal(stop, signal.SIG_DFL)
-    _launch(wishes, copies, orders)
+    return _launch(wishes, copies, orders)
 
 
 def _launch(wishes: Wishes, copies: int, orders: Orders) -> NoReturn:
@@ -78,7 +69,7 @@ def _launch(wishes: Wishes, copies: int, orders: Orders) -> NoReturn:
     def tell(report: str) -> None:
         (orders.folder / "report").write_text(report, errors="backslashreplace")
 
-    job.launch(_Placed(**vars(wishes.script)), settings, tell)
+    job.launch(PlacedScript(**vars(wishes.script)), settings, tell)
 
 
 def finish(launcher: int, orders: Orders, timeout: float) -> Rehearsal:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from abreast.check.records import Site
 from abreast.launch import sources
 
-_PLAIN_WRAPPERS = ("enumerate", "tqdm", "track", "iter")
+_BOUNDING = {"zip", "islice", "cycle", "range", "takewhile"}
 
 
 def code_at(site: Site) -> str:
@@ -37,9 +37,8 @@ def loop_runs_to_its_end(site: Site) -> bool:
     called = [
         ast.unparse(node.func).rpartition(".")[2] for node in ast.walk(loops[-1].iter) if isinstance(node, ast.Call)
     ]
-    is_plain = not called or called[0] in _PLAIN_WRAPPERS
     leaves = any(isinstance(node, ast.Break | ast.Return | ast.Yield) for node in ast.walk(loops[-1]))
-    return is_plain and not leaves and not {"zip", "islice"} & set(called)
+    return not leaves and not _BOUNDING.intersection(called)
 
 
 def statement_at(site: Site) -> str:
@@ -66,14 +65,15 @@ def line_of_the_loss(backward: Site) -> Site:
     return backward[0], max(lines, default=backward[1])
 
 
-def line_that_unfreezes(near: Site) -> Site:
-    """The last one in that file which can make a parameter trainable."""
+def lines_that_unfreeze(near: Site) -> list[Site]:
+    """Those in that file which can make a tensor trainable."""
     lines = [
         node.lineno
         for node in (ast.walk(tree_of(near[0])) if near else ())
-        if isinstance(node, ast.Assign | ast.Expr) and re.search(r"requires_grad(_\(| = )(?!False)", ast.unparse(node))
+        if isinstance(node, ast.Assign | ast.Expr)
+        and re.search(r"requires_grad(_\(| = |=)(?!False)", ast.unparse(node))
     ]
-    return (near[0], max(lines)) if near and lines else None
+    return [(near[0], line) for line in sorted(lines)] if near and lines else [None]
 
 
 def gives_local_rank(sampler: Site) -> bool:
@@ -91,3 +91,11 @@ def line_that_skips(loop: Site) -> Site:
     tests = [node for node in (ast.walk(loops[-1]) if loops else ()) if isinstance(node, ast.If)]
     lines = [test.lineno for test in tests if any(isinstance(node, ast.Continue) for node in test.body)]
     return (loop[0], min(lines)) if loop and lines else loop
+
+
+def line_of_the_update(backward: Site) -> Site:
+    """With no optimizer: the first line after the backward call, in its loop, that subtracts in place."""
+    loops = [node for node in _around(backward) if isinstance(node, ast.For | ast.While | ast.FunctionDef)]
+    statements = [node for node in (ast.walk(loops[-1]) if loops else ()) if isinstance(node, ast.AugAssign | ast.Expr)]
+    lines = [node.lineno for node in statements if re.search(r" -= |\.(sub|add)_\(", ast.unparse(node))]
+    return backward and (backward[0], min((line for line in lines if line > backward[1]), default=backward[1]))

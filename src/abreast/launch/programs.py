@@ -5,7 +5,7 @@ import os
 import pkgutil
 import runpy
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
@@ -54,3 +54,12 @@ class Script:
             loader = main.__loader__ = SourceFileLoader("__main__", path)
             vars(main)["__cached__"] = None
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+class PlacedScript(Script):
+    """Puts its rank, and the number of ranks, where its arguments ask for them."""
+
+    def __call__(self) -> None:
+        words = [word.replace("{rank}", os.environ["RANK"]) for word in self.arguments]
+        words = [word.replace("{world_size}", os.environ["WORLD_SIZE"]) for word in words]
+        Script.__call__(replace(self, arguments=tuple(words)))

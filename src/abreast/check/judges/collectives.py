@@ -1,10 +1,12 @@
 """collective-mismatch: ranks that do not make the same collectives."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
-from itertools import zip_longest
+from itertools import islice, zip_longest
 
 from abreast.check import source
+from abreast.check.epochs import Epoch
 from abreast.check.evidence import Evidence
 from abreast.check.findings import Checked, Finding, Verdict, at
 from abreast.check.judges.data import training_loaders
@@ -17,16 +19,16 @@ KIND = "collective-mismatch"
 _OUT_OF_STEP = re.compile(
     r"disagree on|out of step|while others still needed|ended while rank|left the run early|hangs: .* for each other"
 )
+_SIDE = re.compile(r"^  ranks? (\d+)[^:]*: (.*?) (?:at |\()([^(]+?):(\d+)(?:\)|,.*)?$", re.MULTILINE)
 _JOIN = "with model.join():  # around the loop, or give every rank as many batches"
 
 
 def judge(evidence: Evidence) -> Iterator[Verdict]:
     headline = evidence.ending.report.partition("\n")[0]
     has_failed, hangs = bool(_OUT_OF_STEP.search(headline)), "hangs" in headline
-    count, sides = 0, None
+    sides = None
     for group in {(), *(call.group for trace in evidence.ranks.values() for call in trace.calls())}:
-        compared, found = _first_difference(evidence, group, to_the_end=has_failed or hangs)
-        count, sides = count + compared, sides or found
+        sides = sides or _first_difference(evidence, group, to_the_end=has_failed or hangs)
     if sides is not None and not has_failed and None in sides.values() and not _waits_for_the_finished(evidence):
         sides = None  # One rank is stuck for a reason of its own.
     goes_on = evidence.ending.status is None
@@ -36,6 +38,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         yield _mismatch(sides)
     elif has_failed:
         yield _as_reported(evidence)
+    count = min(sum(call.text != LEAVING for call in trace.calls()) for trace in evidence.ranks.values())
     yield Checked(KIND, plural(count, "collective"))
 
 
@@ -43,9 +46,7 @@ def _waits_for_the_finished(evidence: Evidence) -> bool:
     return bool(re.search(r"^  rank.*: (finished|ended|past the end)", evidence.ending.report, re.MULTILINE))
 
 
-def _first_difference(
-    evidence: Evidence, group: tuple[int, ...], *, to_the_end: bool
-) -> tuple[int, dict[int, Call | None] | None]:
+def _first_difference(evidence: Evidence, group: tuple[int, ...], *, to_the_end: bool) -> dict[int, Call | None] | None:
     """DDP's own calls are only inferred, so they count only once the job has failed."""
     ranks = [rank for rank in evidence.ranks if not group or rank in group]
 
@@ -54,46 +55,50 @@ def _first_difference(
             if call.group == group and not call.in_join and (to_the_end or not (call.by_ddp or call.text == LEAVING)):
                 yield call
 
-    count = 0
     for calls in (zip_longest if to_the_end else zip)(*map(calls_of, ranks)):
         if len({call and call.text for call in calls}) > 1 and any(call and call.text != LEAVING for call in calls):
-            return count, dict(zip(ranks, calls, strict=True))
-        count += 1
-    return count, None
+            return dict(zip(ranks, calls, strict=True))
+    return None
 
 
 def _uneven_epochs(evidence: Evidence, *, is_proven: bool) -> Finding | None:
     """Ranks that are a step apart still pair their all-reduces, until one of them does something else."""
-    calls = [call for trace in evidence.trainers.values() for call, _ in zip(trace.calls(), range(5000), strict=False)]
-    averages = any(call.by_ddp and "gradients" in call.text for call in calls) or any(
-        call.on == "gradients" for rounds in evidence.early_rounds[:2] for one in rounds.values() for call in one.calls
-    )
+    calls = [call for trace in evidence.trainers.values() for call in islice(trace.calls(), 5000)]
+    by_hand = [call for rounds in evidence.early_rounds[:2] for one in rounds.values() for call in one.calls]
+    averages = any(call.on == "gradients" for call in [*calls, *by_hand])
     for groups in training_loaders(evidence) if averages and not any(call.in_join for call in calls) else ():
         for number, epochs in enumerate(zip(*groups.values(), strict=False), 1):
-            site = epochs[0].opened.site
-            if not is_proven and not (all(epoch.closed for epoch in epochs) and source.loop_runs_to_its_end(site)):
-                continue
-            lengths = [epoch.opened.batches or (epoch.closed and epoch.taken) for epoch in epochs]
-            ended = [length for length in lengths if length]
-            is_longer = any(
-                not length and epoch.taken > min(ended, default=epoch.taken)
-                for length, epoch in zip(lengths, epochs, strict=True)
-            )
-            if len(set(ended)) > 1 or is_longer:
-                counts = {rank: str(length or "more") for rank, length in zip(groups, lengths, strict=True)}
-                words = f"The ranks have uneven numbers of batches in epoch {number}: {_sides(counts)}."
-                cause = "Each batch has an all-reduce, so one rank's last ones meet whatever the others do next."
-                return Finding(KIND, "error", list(groups), site, words, cause, _JOIN)
-            skipped = {r: e.taken - e.taken_for_training for r, e in zip(groups, epochs, strict=True)}
-            is_over = [epoch.closed is not None for epoch in epochs]
-            if len(set(skipped.values())) > 1 and (
-                all(is_over) or max(skipped.values()) > min(skipped.values()) + 1 or any(is_over)
-            ):
-                words = f"In epoch {number}, the batches without a backward pass are {_sides({r: str(n) for r, n in skipped.items()})}."
-                cause = "A rank skips a batch by itself, and with it an all-reduce that the others make."
-                fix = "dist.all_reduce(skip, dist.ReduceOp.MAX)  # then every rank skips, or none"
-                return Finding(KIND, "error", list(groups), source.line_that_skips(site), words, cause, fix)
+            is_telling = all(epoch.closed for epoch in epochs) and source.loop_runs_to_its_end(epochs[0].opened.site)
+            by_rank = dict(zip(groups, epochs, strict=True))
+            if (is_proven or is_telling) and (finding := _of_counts(by_rank, number) or _of_skips(by_rank, number)):
+                return finding
     return None
+
+
+def _of_counts(epochs: Mapping[int, Epoch], number: int) -> Finding | None:
+    lengths = {rank: one.opened.batches or (one.taken if one.closed else None) for rank, one in epochs.items()}
+    if not (known := set(filter(None, lengths.values()))):
+        return None
+    if len(known) == 1 and all(epoch.taken <= min(known) for epoch in epochs.values()):
+        return None
+    counts = _sides({rank: str(length or "more") for rank, length in lengths.items()})
+    words = f"The ranks have uneven numbers of batches in epoch {number}: {counts}."
+    cause = "Each batch has an all-reduce, so one rank's last ones meet whatever the others do next."
+    return Finding(KIND, "error", list(epochs), next(iter(epochs.values())).opened.site, words, cause, _JOIN)
+
+
+def _of_skips(epochs: Mapping[int, Epoch], number: int) -> Finding | None:
+    skipped = {rank: epoch.taken - epoch.taken_for_training for rank, epoch in epochs.items()}
+    # A rank that is still in the epoch may have fetched a batch, and not come to its backward pass.
+    least = {rank: count - (epochs[rank].closed is None) for rank, count in skipped.items()}
+    if max(least.values()) <= min(skipped.values()):
+        return None
+    counts = _sides({rank: str(count) for rank, count in skipped.items()})
+    words = f"In epoch {number}, the batches without a backward pass are {counts}."
+    cause = "A rank skips a batch by itself, and with it an all-reduce that the others make."
+    fix = "dist.all_reduce(skip, dist.ReduceOp.MAX)  # then every rank skips, or none"
+    site = source.line_that_skips(next(iter(epochs.values())).opened.site)
+    return Finding(KIND, "error", list(epochs), site, words, cause, fix)
 
 
 def _sides(by_rank: Mapping[int, str]) -> str:
@@ -109,11 +114,12 @@ def _mismatch(sides: Mapping[int, Call | None]) -> Finding:
     if forward := next((call for call in calls if "forward" in call.text), None):
         site, cause = forward.site, "Only some ranks call the wrapped model, whose forward pass broadcasts its buffers."
         fix = "output = model.module(inputs)  # where one rank evaluates alone"
-    elif summing := next((call for call in calls if call.by_ddp and "gradients" in call.text), None):
+    elif summing := next((call for call in calls if call.by_ddp and call.on), None):
         site, cause, fix = summing.site, "Some ranks make more backward passes: uneven batch counts, or a skip.", _JOIN
     elif len(calls) == len(sides) and len({call.text.partition("(")[0] for call in calls}) == 1:
         cause = f"The ranks pass another {_what_differs(calls)}."
         fix = "dist.all_reduce(tensor.to(torch.float32), dist.ReduceOp.SUM)  # one shape, dtype and op on every rank"
+        fix = "dist.all_gather_object(parts, tensor)  # it takes any shapes" if "gather" in calls[0].text else fix
     else:
         site = min(calls, key=lambda call: call.site or ("", 0)).site
         cause = "The ranks make another operation here, or some leave this one out under a condition."
@@ -124,14 +130,21 @@ def _mismatch(sides: Mapping[int, Call | None]) -> Finding:
 def _what_differs(calls: list[Call]) -> str:
     parts = [re.findall(r"\((\w+) (\[.*\]),? ?(.*)\)", call.text) or [("", "", "")] for call in calls]
     differs = [len({own[0][at] for own in parts}) > 1 for at in range(3)]
-    return " and ".join(name for name, it in zip(("dtype", "shape", "reduce op"), differs, strict=True) if it)
+    return (
+        " and ".join(name for name, it in zip(("dtype", "shape", "reduce op"), differs, strict=True) if it)
+        or "argument"
+    )
 
 
 def _as_reported(evidence: Evidence) -> Finding:
-    report = evidence.ending.report
-    found = re.search(r"(?:at |\()([^\n(]+?\.py):(\d+)", report)
-    site = (found[1], int(found[2])) if found else None
-    lines = report.partition("\nMeanwhile")[0].splitlines()
-    words = " ".join(line.strip() for line in lines[: max(1, len(lines) - 1)])
+    """The backend and the library compare more than the probe does."""
+    headline, _, rest = evidence.ending.report.partition("\nMeanwhile")[0].partition("\n")
+    sides: dict[int, Call | None] = {}
+    for rank, text, file, line in _SIDE.findall(rest):
+        sides[int(rank)] = Call(text, (os.path.abspath(file), int(line)))
+    if len(sides) > 1:
+        return _mismatch(sides)
+    found = re.search(r"at (\S+\.py):(\d+)", evidence.ending.report)
+    site = (os.path.abspath(found[1]), int(found[2])) if found else None
     fix = f"{source.code_at(site)}  # on every rank, with the same arguments"
-    return Finding(KIND, "error", list(evidence.ranks), site, words, "The ranks go different ways.", fix)
+    return Finding(KIND, "error", list(evidence.ranks), site, headline, "The ranks go different ways.", fix)

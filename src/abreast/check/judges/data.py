@@ -8,12 +8,13 @@ from abreast.check.epochs import Epoch, joined
 from abreast.check.evidence import Evidence
 from abreast.check.findings import Checked, Finding, Level, Unchecked, Verdict, at
 from abreast.check.judges import distances, rows
-from abreast.check.records import Draw, Input, SamplerMade, Site
+from abreast.check.records import Draw, Ids, Input, SamplerMade, Site
 from abreast.errors import name_ranks
 from abreast.report.wording import plural
 
 KIND = "same-data"
 OWN_SPLITS = "Each rank draws its own split of the data."
+OWN_SHUFFLES = "Each rank shuffles the data in its own way, and then takes its part."
 SAME_SEED = "The batches are drawn at random, and every rank has the same seed."
 
 Groups = Mapping[int, Sequence[Epoch]]
@@ -59,46 +60,55 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 
 
 def _of_loader(evidence: Evidence, groups: Groups) -> Finding | None:
-    for one, other in combinations(groups, 2):
-        first, second = ([b.digest for e in groups[rank][:8] for b in e.used if b.digest] for rank in (one, other))
-        epoch = groups[one][0]
-        if len(set(first)) == 1 and (epoch.taken > 1 or len(set(epoch.contents().tolist())) < 2):
-            return None  # A benchmark's constant input.
-        equal = sum(a == b for a, b in zip(first, second, strict=False))
-        a, b, by_index = rows.comparable([epoch], [groups[other][0]], draws=loads_at_random(evidence))
-        common, fewest = rows.shared(a, b), min(len(a), len(b))
-        is_equal = equal > 1 and equal >= 0.9 * min(len(first), len(second)) and len(set(first)) > 1
-        if is_equal or (by_index and fewest > len(groups) and (a[:fewest] == b[:fewest]).all()):
-            level: Level = "error"
-            words = f"Ranks {one} and {other} train on the same rows in the same order"
-        elif (epoch.opened.sampler and epoch.opened.sampler.replaces) or not _is_more_than_chance(a, b, len(groups)):
-            continue
-        elif not by_index and common < fewest / 10:
-            continue
-        elif common == len(a) == len(b) or (by_index and _reads_everything(epoch)):
-            level, words = "warning", f"Ranks {one} and {other} each train on all rows in an epoch, in different orders"
-        else:
-            level, words = "error", f"Ranks {one} and {other} share rows in an epoch, so others are left out"
-        count = f": {common:,} of the {fewest:,} that were seen in the first epoch." if common else "."
-        ranks = list(groups) if is_equal and not _facts_differ(groups, "rank") else [one, other]
-        return Finding(KIND, level, ranks, *_with_cause(evidence, groups, (one, other), words + count))
-    return None
+    if _is_constant(next(iter(groups.values()))):
+        return None
+    draws = loads_at_random(evidence)
+    found = {pair: one for pair in combinations(groups, 2) if (one := _overlap(groups, *pair, draws=draws))}
+    if not found:
+        return None
+    pair, (level, words) = next(iter(found.items()))
+    ranks = sorted({rank for both in found for rank in both})
+    return Finding(KIND, level, ranks, *_with_cause(evidence, groups, pair, f"Ranks {pair[0]} and {pair[1]} {words}"))
 
 
-def _is_more_than_chance(a: rows.Ids, b: rows.Ids, workers: int) -> bool:
+def _batch_digests(epochs: Sequence[Epoch]) -> list[int]:
+    return [batch.digest for epoch in epochs[:8] for batch in epoch.used if batch.digest]
+
+
+def _is_constant(epochs: Sequence[Epoch]) -> bool:
+    """A benchmark's input, unlike a whole data set in one batch."""
+    return len(set(_batch_digests(epochs))) == 1 and (epochs[0].taken > 1 or len(set(epochs[0].contents())) < 2)
+
+
+def _overlap(groups: Groups, one: int, other: int, *, draws: bool) -> tuple[Level, str] | None:
+    epoch, first, second = groups[one][0], _batch_digests(groups[one]), _batch_digests(groups[other])
+    equal = sum(a == b for a, b in zip(first, second, strict=False))
+    a, b, by_index = rows.comparable([epoch], [groups[other][0]], draws=draws)
+    common, fewest = rows.shared(a, b), min(len(a), len(b))
+    count = f": {common:,} of the {fewest:,} that were seen in the first epoch." if common else "."
+    has_equal_batches = len(set(first)) > 1 and equal >= 0.9 * min(len(first), len(second))
+    if has_equal_batches or (fewest > len(groups) and not rows.repeats(a) and (a[:fewest] == b[:fewest]).all()):
+        return "error", f"train on the same rows in the same order{count}"
+    if (epoch.opened.sampler and epoch.opened.sampler.replaces) or not _is_more_than_chance(a, b, len(groups)):
+        return None
+    if common == len(a) == len(b) or (by_index and _reads_everything(epoch)):
+        return "warning", f"each train on all rows in an epoch, in different orders{count}"
+    return (
+        ("error", f"share rows in an epoch, so others are left out{count}")
+        if by_index or common > fewest / 10
+        else None
+    )
+
+
+def _is_more_than_chance(a: Ids, b: Ids, workers: int) -> bool:
     """Duplicates in the data, and sampling with replacement, also repeat rows within a rank."""
     return rows.shared(a, b) >= workers + 1 + 3 * (rows.repeats(a) + rows.repeats(b))
 
 
 def _reads_everything(epoch: Epoch) -> bool:
-    batches, length = epoch.opened.batches, epoch.opened.length
-    return bool(
-        batches and length and (batches + 1) * epoch.batches[0].count > length and not epoch.opened.sampler.facts
-    )  # type: ignore[union-attr]
-
-
-def _facts_differ(groups: Groups, name: str) -> bool:
-    return len({own[0].opened.sampler and own[0].opened.sampler.facts.get(name) for own in groups.values()}) > 1
+    opened = epoch.opened
+    is_undivided = opened.sampler is not None and "rank" not in opened.sampler.facts
+    return is_undivided and ((opened.batches or 0) + 1) * epoch.batches[0].count > (opened.length or 0)
 
 
 def _with_cause(evidence: Evidence, groups: Groups, pair: tuple[int, int], words: str) -> tuple[Site, str, str, str]:
@@ -185,9 +195,7 @@ def _of_inputs(evidence: Evidence) -> Finding | None:
             if fewest >= 3 * len(first.trained[key][0]) and common >= max(0.35 * fewest, 16):
                 words = f"Ranks {one} and {other} share {common:,} of the {fewest:,} rows of their first epochs."
                 is_all = common > 0.8 * fewest
-                cause = "Each rank shuffles the data in its own way, and then takes " + (
-                    "all." if is_all else "a part."
-                )
+                cause = "The data is not divided: each rank shuffles all of it." if is_all else OWN_SHUFFLES
                 fix = "order = torch.randperm(n, generator=torch.Generator().manual_seed(epoch))[rank::world]"
                 return Finding(KIND, "warning" if is_all else "error", [one, other], key[0], words, cause, fix)
     return None

@@ -68,7 +68,7 @@ def _of_gradients(weight: Weight, rounds: Rounds) -> Cause | None:
     elif not reduced_differ or (in_time and not any(call.is_pending for call in in_time)):
         return None
     last = next((one for one in reversed(first.passes) if weight.wrapped_at in one.ddp), first.passes[-1])
-    update = next((one.site for one in first.updates if name in one.names), last.site)
+    update = next((one.site for one in first.updates if name in one.names), source.line_of_the_update(last.site))
 
     if pending := next((call for one in rounds.values() for call in one.calls if call.is_pending), None):
         return Cause(name, pending.site, *_UNAWAITED)
@@ -79,7 +79,7 @@ def _of_gradients(weight: Weight, rounds: Rounds) -> Cause | None:
         text = (
             f"It was {weight.wrapping} after DistributedDataParallel had wrapped the model at {at(weight.wrapped_at)}"
         )
-        site = weight.made if weight.wrapping == "added" else source.line_that_unfreezes(weight.wrapped_at)
+        site = weight.made if weight.wrapping == "added" else source.lines_that_unfreeze(weight.wrapped_at)[-1]
         fix = "model = DistributedDataParallel(model.module)  # again, after the change"
         return Cause(name, site or weight.wrapped_at, f"{text}, so its gradient is never averaged.", fix)
     if not reduced_differ:
@@ -105,9 +105,9 @@ def _of_wrapped(weight: Weight, rounds: Rounds, update: Site) -> Cause:
             name, passes[-1].forward or passes[-1].site, text, "output = ddp_model(inputs)  # call the wrapper"
         )
     if through[-1].ddp[wrapper] == "no_sync":
-        text = f"The last pass before the update at {at(update)} runs under no_sync(), so nothing is averaged."
+        text = f"The last pass before the update, at {at(through[-1].site)}, runs under no_sync() and averages nothing."
         fix = "with contextlib.nullcontext() if is_last_pass else model.no_sync():"
-        return Cause(name, through[-1].site, text, fix)
+        return Cause(name, update, text, fix)
     text = "DistributedDataParallel left the ranks with different gradients. Its communication hook may not average "
     text += "them, or a second backward pass may follow one forward pass."
     return Cause(name, through[-1].site, text, "(first_loss + second_loss).backward()  # once for each forward pass")
@@ -142,8 +142,9 @@ def _of_start(weight: Weight, rounds: Rounds) -> Cause:
     if weight.wrapping == "wrapped":
         text = "The ranks' initial weights differ: they were changed after this line had made them alike."
         return Cause(weight.name, weight.wrapped_at, text, f"{fix}  # after the change")
+    backward = _first(rounds).passes[0].site
     text = "The ranks begin with different initial weights, so averaged gradients do not keep them together."
-    return Cause(weight.name, weight.made or _first(rounds).passes[0].site, text, fix)
+    return Cause(weight.name, weight.made or source.lines_that_unfreeze(backward)[0] or backward, text, fix)
 
 
 def _of_optimizer(name: str, rounds: Rounds) -> Cause | None:
@@ -180,7 +181,7 @@ def _of_unknown(name: str, before: Rounds, now: Rounds | None) -> Cause | None:
     is_sudden = gap > max(2 * distances.spread(old), 1e-2 * moved.get(name, 0), 1e-4 * max(moved.values(), default=0))
     if not is_sudden or (gradient_gap and _differs_after_step(name, before)):
         return None
-    site = first.updates[-1].site if first.updates else first.passes[-1].site
+    site = first.updates[-1].site if first.updates else source.line_of_the_update(first.passes[-1].site)
     if len({len(one.passes) for one in before.values()}) > 1 or len({len(one.updates) for one in before.values()}) > 1:
         text = "Some ranks skip an update that others make, perhaps on a test of their own loss."
         return Cause(name, site, text, "dist.all_reduce(skip, dist.ReduceOp.MAX)  # decide together")

@@ -119,12 +119,10 @@ def _redundant(rounds: Sequence[Rounds], ranks: list[int]) -> Finding | None:
             repeats.append((calls[0], min(sum(call.seconds for call in own) for own in calls)))
     if len(repeats) <= len(rounds) / 2:
         return None
-    calls, seconds = repeats[0][0], median(seconds for _, seconds in repeats)
-    words = (
-        f"In each step, {plural(len(calls), 'all-reduce')} of gradients that already agree take {seconds * 1e3:.2g} ms."
-    )
+    needless, seconds = repeats[0][0], median(seconds for _, seconds in repeats)
+    words = f"In each step, {plural(len(needless), 'all-reduce')} of gradients that already agree take {seconds * 1e3:.2g} ms."
     cause = "DistributedDataParallel has averaged them in the backward pass."
-    return Finding("redundant-sync", "note", ranks, calls[0].site, words, cause, "loss.backward(); optimizer.step()")
+    return Finding("redundant-sync", "note", ranks, needless[0].site, words, cause, "loss.backward(); optimizer.step()")
 
 
 def _clipped(rounds: Sequence[Rounds], ranks: list[int]) -> Finding | None:

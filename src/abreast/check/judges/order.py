@@ -58,9 +58,8 @@ def _cause(trace: Trace, epochs: Sequence[Epoch], *, is_always: bool) -> tuple[S
         return opened.site, "The shuffle starts from the same seed in each epoch."
     if not calls and is_always:
         return opened.site, "The call of set_epoch is missing."
-    if calls and is_always and len({call.epoch for call in calls}) == 1 and len(epochs) > 2 * (len(calls) > 1) - 0:
-        if len(calls) > 1 or calls[0].epoch != "0" or len(epochs) > 2:
-            return calls[0].site, f"set_epoch is given a constant, {calls[0].epoch}."
+    if is_always and len(values := {call.epoch for call in calls}) == 1 and (len(calls) > 1 or values != {"0"}):
+        return calls[0].site, f"set_epoch is given a constant, {calls[0].epoch}."
     if is_always and len(epochs) > 2:
-        return opened.site, "The call of set_epoch is missing for this loader's sampler; it goes to another."
+        return opened.site, "A call of set_epoch on this loader's sampler is missing in the loop over the epochs."
     return calls[0].site if calls else opened.site, "set_epoch comes too late: after the epoch's order has been drawn."

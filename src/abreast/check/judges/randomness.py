@@ -81,4 +81,4 @@ def _finding(evidence: Evidence, level: Level, draw: Draw, ranks: list[int], oth
     fix = _SEEDS.get(draw.generator, "generator = torch.Generator().manual_seed(seed + rank)")
     if draw.where == "fetch" and draw.generator in ("NumPy", "random"):
         fix = f"torch.manual_seed(seed + rank); {fix}"  # Loader processes are seeded from torch's.
-    return Finding(KIND, level, ranks, draw.site or (epoch and epoch.opened.loader), words, cause, fix)
+    return Finding(KIND, level, ranks, draw.site or (epoch.opened.loader if epoch else None), words, cause, fix)

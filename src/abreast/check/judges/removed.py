@@ -30,7 +30,7 @@ def judge(script: Script, failure: str, ranks: list[int]) -> Iterator[Verdict]:
     files = dict.fromkeys(
         map(os.path.abspath, [*main, *(f for m in sorted(modules) for f in sources.own_files(m, path))])
     )
-    said = set()
+    said: set[str] = set()
     for file in files:
         nodes = [node for node in ast.walk(source.tree_of(file)) if isinstance(node, ast.expr | ast.stmt)]
         defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}

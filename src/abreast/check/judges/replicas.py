@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 from abreast.check.evidence import Evidence
 from abreast.check.findings import Checked, Finding, Unchecked, Verdict
@@ -27,63 +28,81 @@ class _Onset:
     """A rank may well load other weights into a model whose training is over."""
 
 
-def judge(evidence: Evidence) -> Iterator[Verdict]:
-    if lonely := _lone_updates(evidence):
-        yield lonely
-        return
-    inquiry, onset, previous = Inquiry(evidence), None, None
-    steps, longest_healed, healed_at, compared = 0, 0, None, set[str]()
-    racing = None
-    for step, rounds in enumerate(evidence.rounds()):
+class _History:
+    """Takes the rounds in order, and keeps only the divergence that has not healed."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.onset: _Onset | None = None
+        self.steps = self.longest_healed = 0
+        self.healed_at: Site = None
+        self.compared: set[str] = set()
+        self.race: Finding | None = None
+        self._inquiry = Inquiry(evidence)
+        self._previous: Rounds | None = None
+
+    def take(self, rounds: Rounds) -> None:
         weights = {rank: one.weights for rank, one in rounds.items()}
         apart = _apart(weights)
-        compared |= set.intersection(*map(set, weights.values()))
-        if (
-            onset is not None
-            and (seen := set(onset.names) & set(next(iter(weights.values()))))
-            and not seen & set(apart)
-        ):
-            if onset.step:
-                longest_healed, healed_at = max(longest_healed, step - onset.step), _site_of_averaging(previous)
-            onset = None
-        if apart and (onset is None or not onset.is_trained_on):
-            new = [name for name in apart if onset is None or name not in onset.names]
-            onset = (new and _begin(step, new, weights, inquiry.explain(new, previous, rounds))) or onset
-        if onset is not None:
-            onset.is_trained_on |= not step or any(name in one.local for one in rounds.values() for name in onset.names)
-        racing = racing or unawaited(rounds, step)
-        previous, steps = rounds, step + 1
-    last = {rank: found[-1].weights for rank, one in evidence.trainers.items() if (found := one.all(LastWeights))}
-    if onset is not None and len(last) > 1 and set(onset.names) & set(next(iter(last.values()))):
-        if set(onset.names).isdisjoint(_apart(last)) and onset.step and _site_of_averaging(previous):
-            longest_healed, healed_at, onset = (
-                max(longest_healed, steps - onset.step),
-                _site_of_averaging(previous),
-                None,
+        self.compared |= set.intersection(*map(set, weights.values()))
+        self._heal(weights, apart)
+        if self.onset is None or not self.onset.is_trained_on:
+            new = [name for name in apart if self.onset is None or name not in self.onset.names]
+            self.onset = (
+                _begin(self.steps, new, weights, self._inquiry.explain(new, self._previous, rounds)) or self.onset
             )
-    elif onset is None and previous is not None and steps == 1:
-        after = {rank: one.after for rank, one in previous.items()}
-        onset = _begin(1, apart, after, inquiry.explain(apart, previous, None)) if (apart := _apart(after)) else None
-        onset = onset and _Onset(**vars(onset) | {"is_trained_on": True})
+        if (onset := self.onset) is not None:
+            onset.is_trained_on |= not onset.step or any(one.local.keys() & onset.names for one in rounds.values())
+        self.race = self.race or unawaited(rounds, self.steps)
+        self._previous = rounds
+        self.steps += 1
 
-    if onset is not None and onset.is_trained_on and not (longest_healed and _may_heal(onset, steps, longest_healed)):
-        yield _finding(onset, steps, len(compared))
-    elif racing:
-        yield racing
-    elif longest_healed:
-        evidence_text = (
-            f"The ranks' weights drift apart for up to {plural(longest_healed, 'step')}, and then agree again."
-        )
+    def end(self, last: Mapping[int, Sketches]) -> None:
+        """What comes after the last step may heal, but is no divergence: one rank may load a model to test it."""
+        if len(last) > 1 and _site_of_averaging(self._previous):
+            self._heal(last, _apart(last))
+        if self.steps == 1 and self.onset is None and self._previous is not None:
+            after = {rank: one.after for rank, one in self._previous.items()}
+            apart = _apart(after)
+            self.onset = _begin(1, apart, after, self._inquiry.explain(apart, self._previous, None))
+            if self.onset is not None:
+                self.onset.is_trained_on = True
+
+    def _heal(self, weights: Mapping[int, Sketches], apart: list[str]) -> None:
+        if self.onset is None or not (seen := next(iter(weights.values())).keys() & self.onset.names):
+            return
+        if seen.isdisjoint(apart):
+            if self.onset.step:
+                self.longest_healed = max(self.longest_healed, self.steps - self.onset.step)
+                self.healed_at = _site_of_averaging(self._previous) or self.healed_at
+            self.onset = None
+
+    @property
+    def lasting(self) -> _Onset | None:
+        """Unless it is like those that have healed."""
+        onset = self.onset
+        may_heal = onset and self.longest_healed and self.steps - onset.step <= 2 * self.longest_healed + 2
+        return onset if onset and onset.is_trained_on and not may_heal else None
+
+
+def judge(evidence: Evidence) -> Iterator[Verdict]:
+    history = _History(evidence)
+    for rounds in evidence.rounds():
+        history.take(rounds)
+    history.end({rank: found[-1].weights for rank, one in evidence.trainers.items() if (found := one.all(LastWeights))})
+    if lonely := _lone_updates(evidence):
+        yield lonely
+    elif history.lasting:
+        yield _finding(history.lasting, history.steps, len(history.compared))
+    elif history.race:
+        yield history.race
+    elif history.longest_healed:
+        words = f"The ranks' weights drift apart for up to {plural(history.longest_healed, 'step')}, and then agree."
         cause = "That is right for local SGD, which averages weights from time to time."
-        yield Finding(KIND, "note", list(evidence.trainers), healed_at, evidence_text, cause, "")
-    if compared:
-        yield Checked(KIND, f"{plural(len(compared), 'parameter')} over {plural(steps, 'step')}")
+        yield Finding(KIND, "note", list(evidence.trainers), history.healed_at, words, cause, "")
+    if history.compared:
+        yield Checked(KIND, f"{plural(len(history.compared), 'parameter')} over {plural(history.steps, 'step')}")
     elif not any(KIND in one.kinds for one in evidence.everyones(Unseen)):
         yield Unchecked(KIND, "no parameter was seen on every rank for a whole step")
-
-
-def _may_heal(onset: _Onset, steps: int, longest_healed: int) -> bool:
-    return steps - onset.step <= 2 * longest_healed + 2
 
 
 def _apart(weights: Mapping[int, Sketches]) -> list[str]:
@@ -125,10 +144,7 @@ def _finding(onset: _Onset, steps: int, compared: int) -> Finding:
 
 def _lone_updates(evidence: Evidence) -> Finding | None:
     """A rank whose weights never change has no second round to compare."""
-    firsts = {
-        rank: [one for one, _ in zip(trace.rounds(), range(3), strict=False)]
-        for rank, trace in evidence.trainers.items()
-    }
+    firsts = {rank: list(islice(trace.rounds(), 3)) for rank, trace in evidence.trainers.items()}
     moving = [rank for rank, rounds in firsts.items() if len(rounds) == 3]
     stuck = [rank for rank, rounds in firsts.items() if len(rounds) < 2 and moving]
     stuck = [

@@ -56,7 +56,7 @@ class Calls:
     @guarded(*_KINDS)
     def _note_pass(self, made: Pass) -> None:
         if "synced" in made.ddp.values():
-            self._write(Call("DDP's all-reduce of gradients", made.site, by_ddp=True))
+            self._write(Call("DDP's all-reduce of gradients", made.site, by_ddp=True, on="gradients"))
 
     @guarded(*_KINDS)
     def _note_buffers(self, *_: Any, **__: Any) -> None:
@@ -80,7 +80,7 @@ class Calls:
             return None
         members = () if group in (None, dist.group.WORLD) else tuple(dist.get_process_group_ranks(group))
         call = Call(_describe(name, given), journal.site(), members)
-        sent = next((given[key] for key in _INPUTS if key in given), [])
+        sent: Any = next((given[key] for key in _INPUTS if key in given), [])
         self._place(call, [one for one in (sent if isinstance(sent, list) else [sent]) if torch.is_tensor(one)])
         self._write(call)
         if not given.get("async_op"):  # A group's collectives end in order.

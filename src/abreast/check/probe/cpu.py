@@ -20,21 +20,26 @@ from abreast.check.probe import journal
 from abreast.check.records import StandIn, Unseen
 
 _CPU = torch.device("cpu")
-_TAKE_A_DEVICE_FIRST = {torch.device, torch._C._nn._parse_to}
 _IDLE = ("set_device", "synchronize", "empty_cache", "init", "ipc_collect", "set_per_process_memory_fraction")
 _COUNTERS = ("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved", "utilization")
 _TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Char", "Bool")
 
 
 def stand_in(workers: int) -> None:
-    _OnTheCpu().__enter__()
+    torch.overrides._push_mode(_OnTheCpu())
     properties = SimpleNamespace(name="CPU", total_memory=1 << 34, major=8, minor=0, multi_processor_count=1)
     answers = {
         **dict.fromkeys((*_IDLE, "reset_peak_memory_stats", "reset_max_memory_allocated")),
         **dict.fromkeys((*_COUNTERS, "current_device"), 0),
-        **{"is_available": True, "is_bf16_supported": True, "device_count": workers, "get_device_name": "CPU"},
-        **{"get_device_capability": (8, 0), "get_device_properties": properties, "mem_get_info": (1 << 34, 1 << 34)},
-        **{"current_stream": _Stream(), "default_stream": _Stream()},
+        "is_available": True,
+        "is_bf16_supported": True,
+        "device_count": workers,
+        "get_device_name": "CPU",
+        "get_device_capability": (8, 0),
+        "get_device_properties": properties,
+        "mem_get_info": (1 << 34, 1 << 34),
+        "current_stream": _Stream(),
+        "default_stream": _Stream(),
         "stream": contextlib.nullcontext(),
     }
     for name in answers:
@@ -65,8 +70,10 @@ class _OnTheCpu(TorchFunctionMode):
             return args[0]
         if func is torch.Tensor.record_stream:
             return None
-        if func in _TAKE_A_DEVICE_FIRST and args and _is_gpu(args[0]):
-            args = ("cpu",) if func is torch.device else ("cpu", *args[1:])
+        if func is torch.device and args and _is_gpu(args[0]) and _is_called_by_the_script():
+            args = ("cpu",)
+        elif func is torch._C._nn._parse_to and args and _is_gpu(args[0]):
+            args = ("cpu", *args[1:])
         elif func is torch.Tensor.to and len(args) > 1 and _is_gpu(args[1]):
             args = (args[0], _CPU, *args[2:])
         if _is_gpu(kwargs.get("device")):

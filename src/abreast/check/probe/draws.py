@@ -4,16 +4,15 @@ For a few steps, it traces the script and looks at the generators between its li
 functions instead would break TorchScript, and miss the methods of generators.
 """
 
+import ctypes
 import linecache
 import os
 import random
 import re
 import sys
-import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from types import FrameType
 from typing import Any, Literal
 
@@ -27,12 +26,14 @@ from abreast.check.records import Draw, Unseen
 from abreast.data.generators import private_generators, state_of
 from abreast.uncompiled import uncompiled
 
-_SECONDS = 0.5
-"""The longest that one stretch is traced."""
+_MOST_EVENTS = 30_000
+"""Of the tracer, in one stretch."""
 _MOST_DRAWS = 24
 _MOST_PRIVATE = 6
-_SEEDING = re.compile(r"seed|set_state|setstate|rng_state|fork_rng", re.IGNORECASE)
-_DROPOUT = re.compile(r"drop|attention|_VF\.(lstm|gru|rnn)|stochastic_depth", re.IGNORECASE)
+_MT19937_BYTES = 4 * 625
+"""Its key and its position."""
+_SEEDING = re.compile(r"seed\w*\(|\bmanual_seed|set_?state|rng_state|fork_rng", re.IGNORECASE)
+_DROPOUT = re.compile(r"drop|attention|\b(lstm|gru|rnn)\.forward|stochastic_depth", re.IGNORECASE)
 _CHOICE = re.compile(r"randperm|randint|randrange|integers|choice|shuffle|permutation|multinomial|\.sample\(|random_\(")
 _SHAPED = re.compile(r"_like\(|\.shape|\.size\(")
 _LOADER = os.path.join("torch", "utils", "data", "")
@@ -41,111 +42,113 @@ _LOADER = os.path.join("torch", "utils", "data", "")
 class Spy:
     def __init__(self, is_in_forward: Callable[[], bool]) -> None:
         self._is_in_forward = is_in_forward
-        self._readers: dict[str, Callable[[], int]] = {}
-        self._states: list[int] = []
-        self._running: tuple[FrameType, int, bool] | None = None
-        """The frame and the line that have run since the last look, and whether that was in a forward pass."""
-        self._fetch: int | None = None
-        self._until, self._left = 0.0, 0
-        self._is_on = False
+        self._stretch: _Stretch | None = None
         os.register_at_fork(after_in_child=self.stop)
 
     def follow_loop(self) -> None:
         """Until `stop`."""
         frames = [frame for frame in _stack(sys._getframe()) if callsite.is_users(frame.f_code.co_filename)]
         owners = {name: value for frame in frames for name, value in {**frame.f_globals, **frame.f_locals}.items()}
-        self._start(private_generators({name: one for name, one in owners.items() if name[:2] != "__"}, 1))
-        for frame in frames if self._is_on else ():
+        self._start(private_generators({name: one for name, one in owners.items() if name[:2] != "__"}, 1), None)
+        for frame in frames if self._stretch else ():
             frame.f_trace = self._trace
+
+    @contextmanager
+    def following_fetch(self, loader_pass: int, owners: dict[str, Any]) -> Iterator[None]:
+        self._start(private_generators(owners), loader_pass)
+        try:
+            yield
+        finally:
+            self.stop()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """So that the probes, and the samplers whose draws the ranks are meant to share, are not traced."""
-        if not self._is_on:
-            yield
-            return
-        sys.settrace(None)
-        self._is_on, saved = False, (self._readers, self._until, self._left)
-        try:
-            yield
-        finally:
-            self._readers, self._until, self._left = saved
-            self._resume()
-
-    @contextmanager
-    def following_fetch(self, loader_pass: int, owners: dict[str, Any]) -> Iterator[None]:
-        self._fetch = loader_pass
-        self._start(private_generators(owners))
-        try:
-            yield
-        finally:
+        if (stretch := self._stretch) is not None:
+            stretch.look(None, everywhere=True)
             self.stop()
-            self._fetch = None
-
-    def _start(self, private: dict[str, Any]) -> None:
-        if sys.gettrace() is not None:
-            if not self._is_on:
-                journal.write_once(Unseen(("same-randomness",), "a debugger or a coverage tool traces the script"))
-            return
-        self._readers = {
-            "torch": partial(_digest, torch.default_generator),
-            "NumPy": lambda: zlib.crc32((state := np.random.get_state(legacy=True))[1].data, state[2]),  # type: ignore[index]
-            "random": lambda: hash(random.getstate()[1]),
-        }
-        if torch.cuda.is_initialized():
-            self._readers["torch.cuda"] = partial(_digest, torch.cuda.default_generators[torch.cuda.current_device()])
-        distinct = {id(generator): (path, generator) for path, generator in reversed(private.items())}
-        for path, generator in list(distinct.values())[:_MOST_PRIVATE]:
-            self._readers[f"the generator {path}"] = partial(_digest, generator)
-        self._until, self._left = time.monotonic() + _SECONDS, _MOST_DRAWS
-        self._resume()
-
-    def _resume(self) -> None:
-        self._states, self._running, self._is_on = self._read(), None, True
-        sys.settrace(self._trace)
+        try:
+            yield
+        finally:
+            if stretch is not None:
+                self._resume(stretch)
 
     def stop(self) -> None:
-        if self._is_on:
+        if self._stretch is not None:
             sys.settrace(None)
-            self._is_on, self._running = False, None
+            self._stretch = None
 
-    def _read(self) -> list[int]:
-        return [read() for read in self._readers.values()]
+    def _start(self, private: dict[str, Any], loader_pass: int | None) -> None:
+        if sys.gettrace() is None:
+            self._resume(_Stretch(private, loader_pass, self._is_in_forward))
+        elif self._stretch is None:
+            journal.write_once(Unseen(("same-randomness",), "a debugger or a coverage tool traces the script"))
+
+    def _resume(self, stretch: "_Stretch") -> None:
+        stretch.catch_up()
+        self._stretch = stretch
+        sys.settrace(self._trace)
 
     @uncompiled
     def _trace(self, frame: FrameType, event: str, _argument: object) -> Any:
-        if not self._is_on or callsite.is_own(frame.f_code.co_filename):
+        if (stretch := self._stretch) is None or callsite.is_own(filename := frame.f_code.co_filename):
             return None
-        self._look(frame.f_back if event == "return" else frame)
+        frame.f_trace_lines = is_users = callsite.is_users(filename)
+        stretch.look(frame.f_back if event == "return" else frame, everywhere=is_users)
+        if stretch.is_spent:
+            self.stop()
         return self._trace
 
+
+class _Stretch:
+    """Of the script's run. Within libraries only torch's generator is looked at, to tell dropout from the rest."""
+
+    def __init__(self, private: dict[str, Any], loader_pass: int | None, is_in_forward: Callable[[], bool]) -> None:
+        generators = {"torch": torch.default_generator, "NumPy": np.random.mtrand.get_bit_generator(), "random": random}
+        if torch.cuda.is_initialized():
+            generators = {"torch.cuda": torch.cuda.default_generators[torch.cuda.current_device()], **generators}
+        distinct = {id(generator): (path, generator) for path, generator in reversed(private.items())}
+        generators |= {f"the generator {path}": one for path, one in list(distinct.values())[:_MOST_PRIVATE]}
+        self._generators = generators
+        self._of_torch = [name for name in generators if name.startswith("torch")]
+        self._loader_pass = loader_pass
+        self._is_in_forward = is_in_forward
+        self._states: dict[str, int] = {}
+        self._running: dict[bool, tuple[FrameType, int, bool] | None] = {}
+        """Since the last look, and the last one at all generators: the frame, its line, and whether in a model."""
+        self._events = self._draws = 0
+
+    @property
+    def is_spent(self) -> bool:
+        return self._events > _MOST_EVENTS or self._draws >= _MOST_DRAWS
+
+    def catch_up(self) -> None:
+        self._states = {name: _digest(generator) for name, generator in self._generators.items()}
+
     @guarded("same-randomness")
-    def _look(self, next_to_run: FrameType | None) -> None:
-        states = self._read()
-        if states != self._states and self._running is not None:
-            for name, before, after in zip(self._readers, self._states, states, strict=True):
-                if before != after:
-                    self._note(name, (before, after), *self._running)
-        self._states = states
-        self._running = next_to_run and (next_to_run, next_to_run.f_lineno, self._is_in_forward())
-        if self._left <= 0 or time.monotonic() > self._until:
-            self.stop()
+    def look(self, next_to_run: FrameType | None, *, everywhere: bool) -> None:
+        self._events += 1
+        for name in self._generators if everywhere else self._of_torch:
+            before, self._states[name] = self._states[name], _digest(self._generators[name])
+            if before != self._states[name] and (running := self._running.get(name not in self._of_torch)):
+                self._note(name, (before, self._states[name]), *running)
+        if next_to_run is not None:
+            self._running[False] = self._running[everywhere] = next_to_run, next_to_run.f_lineno, self._is_in_forward()
 
     def _note(self, generator: str, states: tuple[int, int], frame: FrameType, line: int, in_forward: bool) -> None:
         stack = list(_stack(frame))
-        inner = stack[: next((at for at, one in enumerate(stack) if callsite.is_users(one.f_code.co_filename)), 0) + 1]
-        lines = [(one.f_code.co_filename, line if one is frame else one.f_lineno) for one in inner]
-        code = " ".join(linecache.getline(*place).partition("#")[0] for place in lines)
-        if _SEEDING.search(code.replace("seed)", "")) or (self._fetch is None and any(_LOADER in f for f, _ in lines)):
+        users = next((at for at, one in enumerate(stack) if callsite.is_users(one.f_code.co_filename)), 0)
+        places = [(one.f_code.co_filename, line if one is frame else one.f_lineno) for one in stack[: users + 1]]
+        code = " ".join([*(one.f_code.co_qualname for one in stack[:users]), linecache.getline(*places[-1])])
+        in_loader = any(_LOADER in filename for filename, _ in places)
+        if _SEEDING.search(code) or (in_loader and self._loader_pass is None):
             return
-        self._left -= 1
+        self._draws += 1
         where: Literal["fetch", "forward", "loop"] = "forward" if in_forward else "loop"
-        where = where if self._fetch is None else "fetch"
-        site = lines[-1] if callsite.is_users(lines[-1][0]) else None
-        # A forked loader's stack goes on into its parent's, whose line only opened the loader.
-        if where == "fetch" and any(_LOADER in filename for filename, _ in lines):
-            site = None
-        journal.write(Draw(site, generator, states, _what(code, where), where, self._fetch))
+        where = where if self._loader_pass is None else "fetch"
+        # Beyond the loader lies only the line that has opened it.
+        site = places[-1] if callsite.is_users(places[-1][0]) and not in_loader else None
+        journal.write(Draw(site, generator, states, _what(code, where), where, self._loader_pass))
 
 
 def _what(code: str, where: str) -> Literal["dropout", "choice", "noise", "shaped noise"]:
@@ -155,7 +158,9 @@ def _what(code: str, where: str) -> Literal["dropout", "choice", "noise", "shape
 
 
 def _digest(generator: Any) -> int:
-    return zlib.crc32(state_of(generator))
+    if isinstance(generator, np.random.MT19937):  # Its `state` takes as long as twenty other looks.
+        return zlib.crc32(ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES))
+    return hash(random.getstate()[1]) if generator is random else zlib.crc32(state_of(generator))
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:

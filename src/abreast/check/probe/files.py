@@ -19,7 +19,7 @@ _MOST_OF_ONE, _MOST_FILES = 8, 10_000
 
 def watch(own_folder: Path, count_collectives: Callable[[], int]) -> None:
     writes: Counter[str] = Counter()
-    own, locks = os.path.realpath(own_folder) + os.sep, set()
+    own, locks = os.path.realpath(own_folder) + os.sep, set[int]()
 
     @guarded("write-race")
     def note(path: Any, *, is_safe: bool = False) -> None:

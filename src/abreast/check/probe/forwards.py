@@ -1,5 +1,6 @@
 """Notes what the outermost modules are called with, and whether DistributedDataParallel is on the way."""
 
+import sys
 import threading
 from collections import Counter
 from typing import Any, Literal
@@ -8,6 +9,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from abreast import callsite
+from abreast.check import source
 from abreast.check.probe import digests, journal
 from abreast.check.probe.hooks import around, guarded
 from abreast.check.probe.pacing import Pace
@@ -69,10 +72,16 @@ class Forwards:
         if not parts or parts[0].grad_fn is not None:  # It is another module's output.
             return
         if learns:
-            self.site, self.rows = site, len(parts[0])
+            self.site, self.rows = _line_with_module() or site, len(parts[0])
         if self._calls[site] < _MOST_CALLS:
             self._calls[site] += 1
             self._rows[site] += len(parts[0])
             rows = digests.row_digests(parts[0]) if self._rows[site] <= MOST_ROWS else None
             digest = digests.whole_digest([part for part in parts if part.grad_fn is None])
             journal.write(Input(type(module).__name__, site, digest, len(parts[0]), rows, learns, module.training))
+
+
+def _line_with_module() -> Site:
+    """A method of the unwrapped model may make the call, but the mistake is where it was unwrapped."""
+    lines = [place[:2] for place in callsite.places_around(sys._getframe()) if callsite.is_users(place[0])]
+    return next((site for site in lines if ".module" in source.code_at(site)), None)

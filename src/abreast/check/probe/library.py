@@ -3,8 +3,10 @@
 import os
 import zlib
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any
 
+from abreast import callsite
 from abreast.check.probe import journal
 from abreast.check.probe.digests import checksum
 from abreast.check.probe.hooks import guarded
@@ -55,8 +57,9 @@ class Library:
         self._write(Bits(step, "weights", {name: checksum(one) for name, one in tensors.items()}, journal.site(), []))
 
     @guarded(*_KINDS)
-    def reads_place(self) -> None:
-        self._place_read[journal.site()] = None
+    def reads_place(self, reader: FrameType) -> None:
+        if not callsite.is_own(reader.f_code.co_filename):
+            self._place_read[journal.site()] = None
 
     def _write(self, bits: Bits) -> None:
         """A batch's data has been loaded before its weights are looked at."""

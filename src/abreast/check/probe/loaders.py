@@ -67,7 +67,7 @@ class Loaders:
         around(DistributedSampler, "set_epoch", self._note_epoch)
         around(DataLoader, "__iter__", self._open, self._opened)
         around(iterator, "_next_index", after=self._note_indices)
-        iterator.__next__ = self._paced(iterator.__next__)  # type: ignore[method-assign]
+        iterator.__next__ = self._paced(iterator.__next__)  # type: ignore[method-assign, assignment]
         for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
             fetcher.fetch = self._spied(fetcher.fetch)  # type: ignore[method-assign]
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from abreast import callsite
 from abreast.check.orders import Orders
 from abreast.check.probe import journal
 from abreast.check.probe.hooks import around, guarded
@@ -26,6 +27,7 @@ _FLAGS = {"--rank": "RANK", "--world-size": "WORLD_SIZE", "--world_size": "WORLD
 def watch(orders: Orders, finish: Callable[[], None]) -> None:
     told = briefing.read()
     has_copies = told is not None and told.workers > 1
+    started = set()
 
     def refuse_copies(*_: Any, **__: Any) -> None:
         """The check starts again with one."""
@@ -36,6 +38,15 @@ def watch(orders: Orders, finish: Callable[[], None]) -> None:
     def before_joining(*_: Any, **__: Any) -> None:
         if has_copies and multiprocessing.parent_process() is not None:
             refuse_copies()
+
+    @guarded()
+    def before_starting(process: multiprocessing.Process) -> None:
+        """Now, and not when its children have spent seconds on importing torch."""
+        code = getattr(getattr(process, "_target", None), "__code__", None)
+        if code is not None and callsite.is_users(code.co_filename) and not dist.is_initialized():
+            if code in started:
+                refuse_copies()
+            started.add(code)
 
     @guarded()
     def joined(*_: Any, **__: Any) -> None:
@@ -55,6 +66,7 @@ def watch(orders: Orders, finish: Callable[[], None]) -> None:
     if has_copies:
         spawn = import_module("torch.multiprocessing.spawn")
         around(spawn, "start_processes", refuse_copies)
+        around(multiprocessing.process.BaseProcess, "start", before_starting)
         _give_parsers_the_rank()
 
 

@@ -47,7 +47,7 @@ class Optimizers:
     @guarded(*_KINDS)
     def _note_scheduler(self, *_: Any, **__: Any) -> None:
         if self._rounds.current is not None:
-            self._rounds.current.scheduler = journal.site()
+            self._rounds.scheduler = journal.site()
 
     @guarded(*_KINDS)
     def _note_clip(self, *_: Any, **__: Any) -> None:
@@ -96,8 +96,15 @@ class Optimizers:
             self._known, self._since_news = len(self._weights.first_seen), Counter()
         self._steps[made] += 1
         self._since_news[made] += 1
-        if self._since_news[made] in (1, 2, 4, 16) and not self._weights.is_sharded:
-            self._take_census(optimizer, made)
+        if self._since_news[made] in (1, 2, 4, 16):
+            (self._take_sharded_census if self._weights.is_sharded else self._take_census)(optimizer, made)
+
+    def _take_sharded_census(self, optimizer: Optimizer, made: Site) -> None:
+        """Sharding replaces parameters, and the graph shows neither the old ones nor the new."""
+        owned, held = self._weights.owned(), self._weights.held()
+        stale = [p for p in parameters_of(optimizer) if id(p) not in owned and p.grad is None and p.requires_grad]
+        idle = [name for name, p in self._weights.relatives(None) if p.grad is not None and id(p) not in held]
+        journal.write(Census(made, self._steps[made], [str(list(p.shape)) for p in stale], idle, None))
 
     def _take_census(self, optimizer: Optimizer, made: Site) -> None:
         weights, rounds = self._weights, self._rounds

@@ -31,6 +31,8 @@ class Rounds:
         self.has_joined = False
         """If so, the ranks' rounds can no longer be paired."""
         self.loads: list[Site] = []
+        self.scheduler: Site = None
+        """Where one last made a step."""
         self.on_pass: Callable[[Pass], None] = lambda _: None
         self.last_used: dict[str, int] = {}
         """By weight, the last pass that it took part in."""
@@ -97,7 +99,7 @@ class Rounds:
             self._pace.park()
         if self.passes == 0:  # Frozen ones are compared this once.
             now = {name: sketch(p) for name, p in self._weights.relatives(trained) if is_plain(p)} | now
-        self.current, self.loads = Round(now, self.loads), []
+        self.current, self.loads = Round(now, self.loads, scheduler=self.scheduler), []
 
     def _follow(self, trained: dict[str, torch.Tensor]) -> None:
         assert self.current is not None

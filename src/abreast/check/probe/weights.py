@@ -151,7 +151,7 @@ class Weights:
         kinds = {kind.__name__ for module in modules for kind in type(module).__mro__}
         if kinds & {"FSDPModule", "FullyShardedDataParallel"}:
             self.is_sharded = True
-            journal.write_once(Unseen(("replicas-diverge", "stale-optimizer", "gradient-scale"), _SHARDED))
+            journal.write_once(Unseen(("replicas-diverge", "gradient-scale"), _SHARDED))
 
     def _owners(self) -> dict[int, tuple[nn.Module, str]]:
         """By id, the largest root that has each parameter."""
@@ -162,12 +162,12 @@ class Weights:
     def owned(self) -> set[int]:
         return set(self._owners())
 
-    def relatives(self, tensors: Iterable[torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-        """All parameters of the models that those belong to, frozen and unused ones too."""
-        ids = set(map(id, tensors))
+    def relatives(self, tensors: Iterable[torch.Tensor] | None) -> Iterator[tuple[str, torch.Tensor]]:
+        """All parameters of the models that those belong to, or of all models; frozen and unused ones too."""
+        ids = set(map(id, tensors or ()))
         for root in list(self._roots):
             named = list(root.named_parameters())
-            if any(id(parameter) in ids for _, parameter in named):
+            if tensors is None or any(id(parameter) in ids for _, parameter in named):
                 yield from ((self._full_name(root, path, parameter), parameter) for path, parameter in named)
 
 

@@ -1,0 +1,277 @@
+"""`abreast check` as a command: its bounds, the user's files, failures, --cpu, and scripts on abreast's own API."""
+
+import json
+import os
+import shutil
+import signal
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from jobs import Job, launch, line_of, script
+
+from abreast.check.judges.removed import REPLACEMENTS
+from abreast.check.probe.digests import sketch
+
+HEAD = "import os, time, torch, torch.distributed as dist\nfrom common import *\n"
+
+
+@pytest.fixture(autouse=True)
+def common(own_surroundings):
+    shutil.copy(Path(__file__).with_name("corpus") / "common.py", "common.py")
+
+
+def check(text, *flags, status=0, arguments=()):
+    path = script(text)
+    Path(path).write_text(HEAD + Path(path).read_text())
+    job = launch("--json", "report.json", *flags, path, *arguments, command="check", status=status)
+    report = json.loads(Path("report.json").read_text())
+    assert "observation failed" not in job.out
+    report["found"] = [(one["kind"], one["level"], f"{one['file']}:{one['line']}") for one in report["findings"]]
+    return report, job
+
+
+LONG = """
+    rank, _ = join()
+    model, optimizer = wrapped()
+    train, test = torch.utils.data.random_split(table(40_000), [30_001, 9_999])  # split
+    loader = DataLoader(train, 2, sampler=DistributedSampler(train))
+    for epoch in range(5):
+        for x, y in loader:  # loop
+            step(model, optimizer, x, y)
+        with torch.no_grad():
+            for x, _ in sharded(test, 2):
+                model(x)
+        if rank == 0:
+            torch.save(model.state_dict(), "best.pt")
+            torch.save(model.state_dict(), f"epoch-{epoch}.pt")
+    print("the end")
+"""
+
+
+@pytest.mark.parametrize(("flags", "ending"), [(["--steps", 12], "stopped"), (["--seconds", 2], None)])
+def test_a_long_job_is_shortened_and_the_users_files_are_kept(flags, ending):
+    Path("best.pt").write_text("weeks of work")
+    report, job = check(LONG, *flags, status=1)
+    errors = [("eval-leak", "error", line_of("# split")), ("same-order", "error", line_of("# loop"))]
+    assert [one for one in report["found"] if one[1] == "error"] == errors
+    assert report["shortened"]
+    assert ending is None or (report["ending"], report["steps"]) == (ending, 12)
+    assert Path("best.pt").read_text() == "weeks of work"
+    assert not list(Path().glob("epoch-*"))
+    assert "really runs" in job.err
+    assert "Put back as they were: best.pt" in " ".join(job.out.split())
+
+
+def test_a_shortened_epoch_keeps_uneven_counts_and_spares_a_bare_next():
+    text = """
+        rank, _ = join()
+        model, optimizer = wrapped()
+        batches = iter(DataLoader(table(9000, seed=rank), 2))
+        for _ in range(8):
+            step(model, optimizer, *next(batches))
+        for x, y in DataLoader(table(9000 + 2 * rank, seed=rank), 2):  # loop
+            step(model, optimizer, x, y)
+        dist.barrier()
+    """
+    assert check(text, "--steps", 15, status=1)[0]["found"] == [("collective-mismatch", "error", line_of("# loop"))]
+
+
+def test_a_whole_run_keeps_its_new_files_and_says_what_it_could_not_check():
+    text = """
+        rank, _ = join()
+        model, optimizer = wrapped()
+        for x, y in sharded(table(96)):
+            step(model, optimizer, x, y)
+        for turn in range(3):
+            if rank == turn:
+                open("log.txt", "w").close()
+            dist.barrier()
+    """
+    report, job = check(text, "-n", 3, "--strict", status=1)
+    assert [(one["kind"], one["level"], one["ranks"]) for one in report["findings"]] == [
+        ("write-race", "warning", [0, 1, 2])
+    ]
+    assert Path("log.txt").exists()
+    assert {"kind": "same-order", "reason": "no second epoch was seen"} in report["not_checked"]
+    assert "eval-leak: no evaluation was seen" in job.out
+
+
+@pytest.mark.parametrize(
+    ("forward", "end", "status", "words"),
+    [
+        ("model.module", "1 / (rank - 1)", 1, "rank 1 failed at"),
+        ("model", "1 / (rank - 1)", 2, "ZeroDivisionError"),
+        ("model", "rank and os.kill(os.getpid(), 9)", 2, "rank 1 was killed by SIGKILL"),
+        ("model", "time.sleep(600 * rank)", 2, "the job hangs"),
+    ],
+)
+def test_a_script_that_fails_gets_its_findings_so_far(forward, end, status, words):
+    text = f"""
+        rank, _ = join()
+        model, optimizer = wrapped()
+        for x, y in sharded(table()):
+            step({forward}, optimizer, x, y)
+        {end}
+        dist.barrier()
+    """
+    report, job = check(text, "--hang-timeout", 1.5, status=status)
+    assert [kind for kind, *_ in report["found"]] == ["replicas-diverge"] * (status == 1)
+    assert words in report["obstacle"]
+    assert "The check is incomplete" in job.out
+
+
+def test_a_script_that_trains_nothing_is_no_pass():
+    report, _ = check("print('hello')", status=2)
+    assert "0 ranks made a backward pass" in report["obstacle"]
+
+
+def test_ctrl_c_puts_the_files_back_and_reports():
+    Path("best.pt").write_text("weeks of work")
+    text = HEAD + "torch.save(1, 'best.pt'); print('saved'); time.sleep(600)"
+    with Job(script(text), command="check") as job:
+        job.expect("saved", 2)
+        os.killpg(job.pid, signal.SIGINT)
+        assert "It was interrupted" in job.finish(None).out
+    assert job.status in (1, 2)
+    assert Path("best.pt").read_text() == "weeks of work"
+
+
+FOR_GPUS = """
+    assert torch.cuda.is_available() and torch.cuda.device_count() == 2
+    rank = int(os.environ["LOCAL_RANK"])
+    torch.cuda.set_device(rank)
+    dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(network(nn.BatchNorm1d(6))).cuda(rank).to(rank)
+    model = nn.parallel.DistributedDataParallel(model, device_ids=[rank])
+    optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cuda")
+    began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    began.record()
+    for x, y in DataLoader(table(), 8, pin_memory=True):  # loader
+        with torch.autocast("cuda"), torch.cuda.device(rank):
+            loss = F.cross_entropy(model(x.cuda(non_blocking=True)), y.to(f"cuda:{rank}"))
+        scaler.scale(loss + torch.zeros((), device="cuda")).backward()
+        scaler.step(optimizer)
+    ended.record()
+    torch.cuda.synchronize()
+    dist.barrier(device_ids=[rank])
+    print(began.elapsed_time(ended), torch.cuda.max_memory_allocated())
+"""
+
+
+def test_a_script_for_gpus_runs_on_the_cpu():
+    report, _ = check(FOR_GPUS, "--cpu", status=1)
+    assert (report["found"], report["ending"]) == ([("same-data", "error", line_of("# loader"))], "finished")
+    assert any("SyncBatchNorm" in words for words in report["stand_ins"])
+
+
+@pytest.mark.parametrize(("flags", "words"), [([], "add --cpu"), (["--cpu"], "--cpu cannot stand in")])
+def test_what_needs_a_gpu_is_said(flags, words):
+    assert words in check("torch.cuda.get_rng_state()", *flags, status=2)[0]["obstacle"]
+
+
+def test_removed_calls_are_named_with_their_replacements():
+    text = """
+        join()
+        dist.all_reduce_multigpu([torch.ones(1)])  # first
+        dist.broadcast_multigpu([torch.ones(1)], 0)  # second
+    """
+    report, job = check(text, status=1)
+    assert report["found"] == [
+        ("removed-call", "error", line_of("# first")),
+        ("removed-call", "warning", line_of("# second")),
+    ]
+    assert "Fix: dist.all_reduce(tensor)" in job.out
+    for name in REPLACEMENTS:
+        assert not (
+            find_spec(name) if "." in name else hasattr(torch.distributed, name) or hasattr(torch.nn.parallel, name)
+        )
+
+
+def test_a_rank_in_the_arguments_and_a_compiled_model():
+    text = """
+        import sys
+        dist.init_process_group("gloo", "tcp://localhost:29513", rank=int(sys.argv[1]), world_size=int(sys.argv[2]))
+        model, optimizer = wrapped()
+        model, scripted = torch.compile(model, backend="eager"), torch.jit.script(nn.Dropout(0.0))
+        for x, y in DataLoader(table(), 8):
+            step(model, optimizer, scripted(x), y)
+    """
+    assert [kind for kind, *_ in check(text, status=1, arguments=["{rank}", "{world_size}"])[0]["found"]] == [
+        "same-data"
+    ]
+
+
+LIBRARY = """
+    import abreast
+    class Rows(torch.utils.data.Dataset):
+        __len__ = lambda self: 48
+        def __getitem__(self, index):
+            x, y = table()[index]
+            return x + {noise}, y  # data
+    with abreast.start("run") as run:
+        model = network(nn.Dropout())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        run.attach(model=model, optimizer=optimizer)
+        for batch in run.batches(Rows(), size=16, micro=4):
+            for x, y in batch:
+                batch.backward(F.cross_entropy(model(x), y) * {factor})  # loss
+            optimizer.param_groups[0]["lr"] = {rate}  # rate
+            optimizer.step()
+            optimizer.zero_grad()
+"""
+SOUND = {"noise": "torch.rand(4)", "factor": "1", "rate": "0.1"}
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "line", "words"),
+    [
+        ({"noise": "run.rank"}, "bits-differ", "# data", "In step 0, micro-batch 2 has other bits"),
+        (
+            {"factor": "(run.workers if batch.step == 1 else 1)"},
+            "bits-differ",
+            "# loss",
+            "In step 1, the gradient of model.0.weight",
+        ),
+        ({"rate": "0.1 * run.workers"}, "bits-differ", "# rate", "Before step 1, model.0.weight has other bits"),
+        ({"rate": "0.1 + run.rank"}, "replicas-diverge", "# rate", "Before step 1, model.0.weight differs"),
+    ],
+)
+def test_an_abreast_script_is_compared_with_one_worker(change, kind, line, words):
+    report, _ = check(LIBRARY.format(**SOUND | change), status=1)
+    assert report["found"] == [(kind, "error", line_of(line))]
+    assert words in report["findings"][0]["message"]
+    assert not Path("run").exists()
+
+
+def test_a_sound_abreast_script_passes_and_its_finished_run_is_left_alone():
+    launch(script(HEAD + "if 1:" + LIBRARY.format(**SOUND)))
+    before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+    report, _ = check(LIBRARY.format(**SOUND))
+    assert {"kind": "bits-differ", "basis": "data, gradients and weights against 1 worker over 3 steps"} in report[
+        "checked"
+    ]
+    assert {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()} == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["missing.py"], "There is no file 'missing.py'"),
+        (["-n", 1, "common.py"], "at least 2"),
+        (["--json", ".", "common.py"], "cannot be written"),
+        (["--step", "common.py"], "no option '--step'"),
+    ],
+)
+def test_a_bad_command_is_explained(arguments, words):
+    assert words in launch(*arguments, command="check", status=2).err
+
+
+@pytest.mark.parametrize("shape", [(7,), (300, 500)])
+def test_a_sketch_is_linear_and_shows_one_changed_element(shape):
+    a, b = torch.randn(2, *shape, dtype=torch.float64)
+    assert sketch(a + 2 * b) == pytest.approx([x + 2 * y for x, y in zip(sketch(a), sketch(b), strict=True)])
+    changed = a.clone()
+    changed.view(-1)[5] += 1e-3
+    assert sketch(changed) != sketch(a)
