@@ -26,6 +26,7 @@ benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/mpiexec -n 2 $(BIN)/python benchmarks/all_reduce.py
 	$(BIN)/python benchmarks/launchers.py $(if $(MNIST),--data "$(MNIST)")
+	$(BIN)/python benchmarks/check.py
 	$(BIN)/python benchmarks/records.py
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/corpus.py

@@ -183,10 +183,7 @@ def test_removed_calls_are_named_with_their_replacements():
         ("removed-call", "warning", line_of("# second")),
     ]
     assert "Fix: dist.all_reduce(tensor)" in job.out
-    for name in REPLACEMENTS:
-        assert not (
-            find_spec(name) if "." in name else hasattr(torch.distributed, name) or hasattr(torch.nn.parallel, name)
-        )
+    assert not any(find_spec(name) if "." in name else hasattr(torch.distributed, name) for name in REPLACEMENTS)
 
 
 def test_a_rank_in_the_arguments_and_a_compiled_model():

@@ -120,7 +120,8 @@ def _redundant(rounds: Sequence[Rounds], ranks: list[int]) -> Finding | None:
     if len(repeats) <= len(rounds) / 2:
         return None
     needless, seconds = repeats[0][0], median(seconds for _, seconds in repeats)
-    words = f"In each step, {plural(len(needless), 'all-reduce')} of gradients that already agree take {seconds * 1e3:.2g} ms."
+    count = plural(len(needless), "all-reduce")
+    words = f"Each step loses {number(seconds * 1e3)} ms in {count} of gradients that already agree."
     cause = "DistributedDataParallel has averaged them in the backward pass."
     return Finding("redundant-sync", "note", ranks, needless[0].site, words, cause, "loss.backward(); optimizer.step()")
 

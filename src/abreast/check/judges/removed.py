@@ -18,7 +18,6 @@ REPLACEMENTS = {
     "broadcast_multigpu": "dist.broadcast(tensor, src)",
     "all_gather_multigpu": "dist.all_gather(tensor_list, tensor)",
     "reduce_scatter_multigpu": "dist.reduce_scatter(output, input_list)",
-    "DistributedDataParallelCPU": "torch.nn.parallel.DistributedDataParallel(model)",
     "torch.distributed.deprecated": "import torch.distributed as dist",
     "torch._six": "from math import inf  # and str, int and collections.abc for its other names",
 }
