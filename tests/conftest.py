@@ -6,11 +6,14 @@ pytest.register_assert_rewrite("cases", "commands", "jobs", "workers")
 
 
 @pytest.fixture(autouse=True)
-def own_surroundings(monkeypatch, tmp_path):
-    """No test is part of a job, uses a GPU, writes into the checkout, or reaches the real mirrors."""
+def own_surroundings(monkeypatch, request, tmp_path):
+    """No test is part of a job, uses a GPU unasked, writes into the checkout, or reaches the real mirrors."""
     for name in ("RANK", "WORLD_SIZE", "ABREAST_TRANSPORT", "ABREAST_RESUME", "RUN_UUID"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    for name in [name for name in os.environ if name.startswith(("SLURM_", "PMI_", "OMPI_COMM_"))]:
+        monkeypatch.delenv(name)
+    if not request.node.get_closest_marker("cuda"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("XDG_CACHE_HOME", os.fspath(tmp_path / "cache"))
     monkeypatch.setenv("ABREAST_MNIST_URL", (tmp_path / "no-mirror").as_uri())
     monkeypatch.chdir(tmp_path)

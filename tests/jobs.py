@@ -42,9 +42,9 @@ def _zygote():
 
 
 class Job:
-    """With `terminal`, all three streams are that descriptor's other end."""
+    """With `terminal`, all three streams are that descriptor's other end. `host` is one of the test bed's."""
 
-    def __init__(self, *arguments, terminal=None, merged=False, command="run"):
+    def __init__(self, *arguments, terminal=None, merged=False, command="run", host=None, folder=".", variables=None):
         self._texts = [b"", b""]
         answers, answering = os.pipe()
         if terminal is None:
@@ -54,7 +54,12 @@ class Job:
         else:
             self.keyboard, self._open = os.dup(terminal[0]), {terminal[0]: 0}
             given, closed = [terminal[1]] * 3, [terminal[1]]
-        request = {"arguments": [command, *map(str, arguments)], "folder": os.getcwd(), "environment": dict(os.environ)}
+        request = {
+            "arguments": [command, *map(str, arguments)],
+            "folder": os.path.abspath(folder),
+            "environment": os.environ | ({"ABREAST_HOST": host.name} if host else {}) | (variables or {}),
+            "namespace": host and host.namespace,
+        }
         socket.send_fds(_zygote(), [json.dumps(request).encode()], [answering, *given])
         for descriptor in (answering, *closed):
             os.close(descriptor)

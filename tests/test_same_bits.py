@@ -1,6 +1,7 @@
 """The promise: any number of workers, on any transport, gives the same bits, and they are the right ones."""
 
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -18,8 +19,7 @@ def on(workers, transport):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
-@pytest.mark.parametrize("workers", [2, 3, 5])
+@pytest.mark.parametrize(("workers", "transport"), [*product([2, 3, 5], ["shm"]), (2, "gloo"), (3, "gloo"), (5, "hosts")])
 def test_weights_buffers_and_metrics_are_identical(workers, transport, name):
     assert on(workers, transport)[name] == on(1, "auto")[name]
 
@@ -37,7 +37,7 @@ def beside_plain_loop(exact, transport):
 
 
 @pytest.mark.parametrize("name", TWINNED)
-@pytest.mark.parametrize(("exact", "transport"), [(True, "shm"), (False, "shm"), (False, "gloo")])
+@pytest.mark.parametrize(("exact", "transport"), [(True, "shm"), (False, "shm"), (False, "gloo"), (False, "hosts")])
 def test_float64_matches_a_plain_whole_batch_loop(exact, transport, name):
     (state, history, _), (plain_state, plain_history) = beside_plain_loop(exact, transport)[name]
     torch.testing.assert_close(state, plain_state, rtol=0, atol=1e-12)

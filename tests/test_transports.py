@@ -16,9 +16,9 @@ from abreast.transport import Span, connect, find_place
 
 CPU = torch.device("cpu")
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-several = pytest.mark.parametrize("transport", ["shm", "gloo"])
+several = pytest.mark.parametrize("transport", ["shm", "gloo", "hosts"])
 every = pytest.mark.parametrize(
-    ("transport", "workers"), [("auto", 1), *((t, n) for t in ("shm", "gloo") for n in (2, 3))]
+    ("transport", "workers"), [("auto", 1), *((t, n) for t in ("shm", "gloo") for n in (2, 3)), ("hosts", 3)]
 )
 
 
@@ -37,7 +37,7 @@ def test_gather_carries_messages_of_any_length(transport, workers):
                 assert link.gather(message(link.rank, length)) == [message(other, length) for other in range(workers)]
             return link.name
 
-    assert agreed(workers, work, transport=transport) == ("alone" if workers == 1 else transport)
+    assert agreed(workers, work, transport=transport) == ("alone" if workers == 1 else transport.replace("hosts", "shm+gloo"))
 
 
 @every
@@ -166,7 +166,7 @@ def test_a_killed_worker_ends_the_others_even_while_its_child_lives(transport):
     for error in (first, third):
         assert isinstance(error, abreast.WorkerError)
         assert "It was killed" in str(error)
-        assert transport == "gloo" or "Rank 1 " in str(error)
+        assert transport != "shm" or "Rank 1 " in str(error)
 
 
 @several

@@ -24,17 +24,23 @@ class Died:
 
 
 def outcomes(workers, fn, *args, transport="auto"):
-    """By rank: the function's result, the exception that it raised, or Died."""
+    """By rank: the function's result, the exception that it raised, or Died.
+
+    The transport "hosts" is "auto" with the ranks in pairs on pretended hosts, counted from the last.
+    """
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     _store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     shared = {"WORLD_SIZE": workers, "LOCAL_WORLD_SIZE": workers, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "ABREAST_TRANSPORT": transport, "CUDA_VISIBLE_DEVICES": ""}
+    shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "ABREAST_TRANSPORT": transport.replace("hosts", "auto")}
+    shared |= {name: os.environ[name] for name in ["CUDA_VISIBLE_DEVICES"] if name in os.environ}
     job, started = cloudpickle.dumps((fn, args)), []
     try:
         for rank in range(workers):
             receiver, sender = _CONTEXT.Pipe(duplex=False)
-            process = _CONTEXT.Process(target=_work, args=(job, shared | {"RANK": rank, "LOCAL_RANK": rank}, sender))
+            own = {"RANK": rank, "LOCAL_RANK": rank}
+            own |= {"ABREAST_HOST": f"host-{(workers - 1 - rank) // 2}"} if transport == "hosts" else {}
+            process = _CONTEXT.Process(target=_work, args=(job, shared | own, sender))
             process.start()
             sender.close()
             started.append((process, receiver))
@@ -69,6 +75,7 @@ def rank():
 
 
 def _work(job, environment, sender):
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # The server has the variables of the test that started it.
     os.environ.update({name: str(value) for name, value in environment.items()})
     try:
         fn, args = cloudpickle.loads(job)

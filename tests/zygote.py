@@ -1,5 +1,6 @@
 """A server that has imported torch, and forks the `abreast` command on request. That saves seconds a test."""
 
+import ctypes
 import json
 import os
 import signal
@@ -36,6 +37,9 @@ def become(request, answers, *streams):
         os.dup2(stream, target)
         os.close(stream)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if request["namespace"]:
+        with open(f"/run/netns/{request['namespace']}") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
     os.chdir(request["folder"])
     os.environ.clear()
     os.environ.update(request["environment"])
@@ -44,7 +48,9 @@ def become(request, answers, *streams):
 
 if __name__ == "__main__":
     import_module("abreast.launch.job")
-    import_module("abreast.launch.forking").preload("abreast.starting", "abreast.check.probe", "abreast.backend.group")
+    import_module("abreast.launch.forking").preload(
+        "abreast.starting", "abreast.check.probe", "abreast.backend.group", "abreast.launch.hosts.liaison"
+    )
     import_module("abreast.check.results")
     serve(socket.socket(fileno=int(sys.argv[1])))
     import_module("abreast.cli").main()

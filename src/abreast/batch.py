@@ -13,7 +13,7 @@ from abreast.buffers import BufferWatch
 from abreast.context import Context, require_same_stream
 from abreast.data import Portion
 from abreast.data.feed import MicroBatch
-from abreast.device import CPU, autocast, reseed
+from abreast.device import CPU, Readback, autocast, reseed
 from abreast.errors import UsageError
 from abreast.gradients import Accumulator
 from abreast.nested import move
@@ -128,6 +128,11 @@ class _Pass:
         """How the current micro-batch's losses are weighted, once it has one."""
         # Weights go into the backward pass in this unit, which keeps float16 in range and rounds nothing.
         self._unit = 1.0 / (1 << portion.global_samples.bit_length())
+        self._is_scaled = context.precision == "float16"
+        if self._is_scaled:
+            self._unit *= context.totals.loss_scale
+        self._unread: tuple[Readback, torch.Tensor] | None = None
+        """The weight and the loss of a backward pass that was queued before its weight was known."""
 
     def micro_batches(self) -> Generator[Any, None, None]:
         context, device = self._context, self._context.device
@@ -140,6 +145,7 @@ class _Pass:
                 data = micro.data if device is CPU else move(micro.data, device)
                 with autocast(device, context.precision):
                     yield data
+                self._read_weight()
                 self._gradients.fold()
                 self._buffers.record(micro.number, micro.samples)
         except BaseException:
@@ -158,24 +164,45 @@ class _Pass:
             raise UsageError(f"The loss {found}. Pass a tensor with one element, such as losses.mean().")
         if not context.slots.parameters:
             raise UsageError("Nothing trainable is attached. Call run.attach(model=model) before the loop.")
-        items = self._micro.samples if weight is None else metrics.as_weight(weight)
+        self._read_weight()
         if self._by_samples not in (None, weight is None):
             raise UsageError(
                 "batch.backward was called with and without a weight in one micro-batch, but a gradient has one "
                 "denominator. Add the losses and call it once, or give each its own `for ... in batch` loop."
             )
-        new_items, self._by_samples = not self._by_samples, weight is None
-        self._tally.add(self._micro.number, "loss", loss, items, counted=new_items)
-        if not items:
-            return
-        if new_items:
-            (self._weights if weight is None else self._tokens).append(items)
+        is_first, new_items, self._by_samples = self._by_samples is None, not self._by_samples, weight is None
+        loss = loss.float() if self._is_scaled and loss.dtype is torch.float16 else loss
+        factor: float | torch.Tensor
+        if is_first and metrics.is_on_its_way(weight) and self._gradients.can_discard:
+            self._unread = Readback(weight), loss.detach().clone()
+            factor = (weight.detach().double() * self._unit).to(loss.dtype).view_as(loss)
+        else:
+            items = self._micro.samples if weight is None else metrics.as_weight(weight)
+            self._count(loss, items, self._weights if weight is None else self._tokens, new_items=new_items)
+            if not items:
+                return
+            factor = items * self._unit
         context.guard.find_strays(loss, at_checkup=context.at_checkup)
         with autocast(context.device, context.precision, enabled=False):
-            self._gradients.backward(loss, items * self._unit, retain_graph)
+            self._gradients.backward(loss, factor, retain_graph)
+
+    def _count(self, loss: torch.Tensor, items: float, totals: list[float], *, new_items: bool) -> None:
+        self._tally.add(self._micro.number, "loss", loss, items, counted=new_items)
+        if new_items and items:
+            totals.append(items)
+
+    def _read_weight(self) -> None:
+        """By now the device has the whole backward pass to go on with."""
+        if self._unread is not None:
+            (weight, loss), self._unread = self._unread, None
+            self._count(loss, items := metrics.as_weight(weight), self._tokens, new_items=True)
+            if not items:
+                self._gradients.discard()
 
     def add(self, weight: Any, values: dict[str, Any]) -> None:
-        items = self._micro.samples if weight is None else metrics.as_weight(weight)
+        items: float | Readback = self._micro.samples
+        if weight is not None:
+            items = Readback(weight) if metrics.is_on_its_way(weight) else metrics.as_weight(weight)
         for name, value in values.items():
             self._tally.add(self._micro.number, name, value, items)
 
@@ -184,6 +211,7 @@ class _Pass:
         context, portion = self._context, self._portion
         activity = f"training step {step}" + (f", loop {self._number + 1} over its batch" if self._number else "")
         used, earlier, spoilt = self._gradients.report()
+        self._buffers.settle()
         reading = (
             f"{portion.global_samples} samples, the first {portion.fingerprint[:12]}" if portion.fingerprint else ""
         )
@@ -204,8 +232,12 @@ class _Pass:
         total = math.fsum(chain(*samples, *tokens))  # Exact, so in any order.
         scale = 1 / (total * self._unit) if total else 0.0
         finite = self._gradients.finish(used, int(earliers[0], 16), scale, spoilt=any(spoilts))
-        # What spoilt the gradient would spoil running statistics for good.
-        if context.guard.note_gradient(step, context.slots.parameters, known_finite=finite) and any(changed):
+        finite = context.guard.note_gradient(
+            step, context.slots.parameters, known_finite=finite, is_scaled=self._is_scaled
+        )
+        if self._is_scaled and used:
+            context.totals.adapt_loss_scale(finite=finite)
+        if finite and any(changed):  # What spoilt the gradient would spoil running statistics for good.
             self._merge_buffers(activity)
         if context.transport.workers > 1:
             watch.communication += time.perf_counter() - met

@@ -12,11 +12,13 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
 
+from abreast import device
 from abreast.contents import Contents
 from abreast.nested import as_bytes, host_bytes
 
 _STATISTICS = ("running_mean", "running_var")
 _COUNTER = "num_batches_tracked"
+_MOST_UNREAD_BYTES = 1 << 20
 
 
 class Changes(NamedTuple):
@@ -52,6 +54,13 @@ class BufferWatch:
                 self._watched[name] = _Watched(module, key, buffer, buffer.detach().clone(), attributes)
                 if key == _COUNTER and isinstance(module, _NormBase):
                     self._norms[name.removesuffix(f".{_COUNTER}")] = module
+        self._unread = {
+            name
+            for name, watched in self._watched.items()
+            if device.runs_ahead(watched.start.device) and watched.start.nbytes <= _MOST_UNREAD_BYTES
+        }
+        """Those that are copied after each micro-batch, and compared only at the end."""
+        self._unsettled: list[tuple[int, int, dict[str, torch.Tensor], Any, Any, dict[nn.Module, int]]] = []
         # Unlike BatchNorm, InstanceNorm does not count its updates.
         self._calls: dict[nn.Module, int] = {}
         self._hooks = [
@@ -69,27 +78,46 @@ class BufferWatch:
         """Note what the micro-batch changed, and undo it."""
         changed, notes = self.restore()
         if changed:
+            momenta = {name: norm.momentum for name, norm in self._norms.items()}
+            self._unsettled.append((number, samples, changed, notes, momenta, self._calls))
+            self._calls = {}
+        if not self._unread:
+            self.settle()
+
+    def settle(self) -> None:
+        """Bring what was recorded into `changes`. On a GPU that means waiting, so it is left to the pass's end."""
+        for number, samples, taken, notes, momenta, hooked in self._unsettled:
+            changed = {
+                name: value
+                for name, value in taken.items()
+                if name in self._watched
+                and (name not in self._unread or not _identical(value, self._watched[name].start))
+            }
             calls = {}
             for name, norm in self._norms.items():
                 counter = f"{name}.{_COUNTER}"
                 counted = int(changed[counter] - self._watched[counter].start) if counter in changed else 0
-                if times := self._calls.pop(norm, counted):
-                    calls[name] = times, norm.momentum if counted else norm.momentum or 0.0
-            values = {name: _pack(new) for name, new in changed.items()}
-            self.changes.append(Changes(number, samples, values, calls, notes))
+                if times := hooked.get(norm, counted):
+                    calls[name] = times, momenta[name] if counted else momenta[name] or 0.0
+            if changed:
+                self.changes.append(
+                    Changes(number, samples, {n: _pack(new) for n, new in changed.items()}, calls, notes)
+                )
+        self._unsettled.clear()
 
     def restore(self) -> tuple[dict[str, torch.Tensor], dict[str, dict[str, Any]]]:
-        """Put the starting values back, and return the buffers that had changed, and their notes.
+        """Put the starting values back, and return the buffers that may have changed, and their notes.
 
         Values are compared, since BatchNorm and writes through `.data` leave no other trace.
         """
         changed = {}
-        for name, (module, key, tensor, start, _) in list(self._watched.items()):
+        for name, watched in list(self._watched.items()):
+            module, key, tensor, start, _ = watched
             current = module._buffers[key] if key in module._buffers else None  # noqa: SIM401  # TorchScript's has no get.
             resized = current is None or current.shape != start.shape or current.dtype != start.dtype
             if current is None or (resized and key in module._non_persistent_buffers_set):
                 del self._watched[name]  # A cache, such as a table of positions that has grown.
-            elif resized or not _identical(current, start):
+            elif resized or (name in self._unread and not _new_numbers(watched)) or not _identical(current, start):
                 changed[name] = current.detach().clone()
                 module._buffers[key] = tensor
                 _assign(tensor, start)
@@ -167,6 +195,8 @@ def _new_numbers(watched: _Watched) -> dict[str, Any]:
 
 def _identical(first: torch.Tensor, second: torch.Tensor) -> bool:
     """The second test is for NaN, which equals nothing."""
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
     return torch.equal(first, second) or torch.equal(as_bytes(first), as_bytes(second))
 
 

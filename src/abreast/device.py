@@ -1,8 +1,11 @@
 """All that differs between kinds of device: which one a worker takes, its generators, its precision."""
 
+import os
 import random
+import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,13 +13,14 @@ import torch
 from abreast.errors import UsageError
 
 CPU = torch.device("cpu")
-PRECISIONS = ("float32", "bfloat16")
+PRECISIONS = ("float32", "bfloat16", "float16")
+_NO_DETERMINISTIC_KERNEL = re.compile(r"(.*?) does not have a deterministic implementation")
 
 
 def choose_device(wanted: str | torch.device, local_rank: int) -> torch.device:
     """Workers on one host take its accelerators in turn, unless `wanted` has an index."""
     if wanted == "auto":
-        wanted = "cuda" if torch.cuda.is_available() else "cpu"
+        wanted = os.environ.get("ABREAST_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         device = torch.device(wanted)
         module = torch.get_device_module(device)
@@ -35,10 +39,50 @@ def choose_device(wanted: str | torch.device, local_rank: int) -> torch.device:
     return device
 
 
+def runs_ahead(device: torch.device) -> bool:
+    """Whether the host only queues its work, so that reading a value from it means waiting."""
+    return device.type != "cpu"
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+class Readback:
+    """A number on its way to the host. Asking for it waits only for the work that was queued before it."""
+
+    def __init__(self, number: torch.Tensor) -> None:
+        self._copy = number.detach().to(CPU, non_blocking=True, copy=True)
+        self._arrival = None if number.is_cpu else torch.Event(number.device)
+        if self._arrival is not None:
+            self._arrival.record()
+
+    def __float__(self) -> float:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return float(self._copy)
+
+
+@contextmanager
+def pinned(memory: torch.Tensor, device: torch.device) -> Iterator[None]:
+    """Memory that exists already. Where it cannot be pinned, copies are merely slower."""
+    runtime = torch.cuda.cudart() if device.type == "cuda" and memory.nbytes else None
+    if runtime is not None and int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
+        with suppress(RuntimeError):  # The next kernel would be blamed for that failure.
+            torch.ones(1, device=device)
+        runtime = None
+    try:
+        yield
+    finally:
+        if runtime is not None:
+            runtime.cudaHostUnregister(memory.data_ptr())
+
+
 def autocast(device: torch.device, precision: str, *, enabled: bool = True) -> AbstractContextManager[object]:
     if precision == "float32":
         return nullcontext()
-    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
+    return torch.autocast(device.type, getattr(torch, precision), enabled=enabled)
 
 
 def reseed(seed: int, device: torch.device = CPU) -> None:
@@ -85,3 +129,29 @@ def steady_kernels() -> Iterator[None]:
 
     with torch.jit.optimized_execution(False), config.patch(automatic_dynamic_shapes=False):
         yield
+
+
+@contextmanager
+def deterministic_kernels(device: torch.device) -> Iterator[None]:
+    """Those of the CPU are so already. The script may still ask for warnings only."""
+    if not runs_ahead(device):
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    cudnn, settings = torch.backends.cudnn, cast(Any, torch.utils.deterministic)
+    mode, benchmark, fills = torch.get_deterministic_debug_mode(), cudnn.benchmark, settings.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode(mode or "error")
+    cudnn.benchmark = settings.fill_uninitialized_memory = False
+    try:
+        yield
+    except RuntimeError as error:
+        if not (found := _NO_DETERMINISTIC_KERNEL.match(str(error))):
+            raise
+        raise UsageError(
+            f"{found[1]} has no deterministic kernel on this device, so two runs would not give the same bits. Use "
+            "another operation, or give that up: call torch.use_deterministic_algorithms(True, warn_only=True), "
+            "or pass exact=False."
+        ).with_traceback(error.__traceback__) from None
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        cudnn.benchmark, settings.fill_uninitialized_memory = benchmark, fills

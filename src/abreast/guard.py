@@ -46,13 +46,14 @@ class StepGuard:
         attached = self._attached_ids()
         self._strays.update((id(leaf), leaf) for leaf in _leaves(loss) if id(leaf) not in attached)
 
-    def note_gradient(self, step: int, parameters: list[torch.Tensor], *, known_finite: bool) -> bool:
-        """Returns whether it is finite."""
+    def note_gradient(self, step: int, parameters: list[torch.Tensor], *, known_finite: bool, is_scaled: bool) -> bool:
+        """Returns whether it is finite. One from a scaled loss is meant to overflow now and then."""
         if known_finite or _all_finite(parameters):
             self._not_finite_in_a_row = 0
             return True
         self._not_finite_in_a_row += 1
-        self._notices.once("not finite", f"the gradient of step {step} is not finite; optimizers skip such updates")
+        if not is_scaled:
+            self._notices.once("not finite", f"the gradient of step {step} is not finite; optimizers skip such updates")
         if self._not_finite_in_a_row >= MOST_NOT_FINITE:
             raise UsageError(
                 f"The gradient has not been finite {MOST_NOT_FINITE} times in a row, up to step {step}, so nothing "

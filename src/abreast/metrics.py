@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from abreast import device
+from abreast.device import Readback
 from abreast.errors import UsageError
 
 Entry = tuple[int, str, float, float]
@@ -18,9 +20,9 @@ class Tally:
     """One worker's values. Tensors are read only at the end, since each read waits for a GPU."""
 
     def __init__(self) -> None:
-        self._values: list[tuple[int, str, torch.Tensor | float, float, bool]] = []
+        self._values: list[tuple[int, str, torch.Tensor | float, float | Readback, bool]] = []
 
-    def add(self, index: int, name: str, value: Any, weight: float, *, counted: bool = True) -> None:
+    def add(self, index: int, name: str, value: Any, weight: float | Readback, *, counted: bool = True) -> None:
         """`value` is a mean over `weight` items. If they are `counted` already, it adds to their value."""
         if isinstance(value, torch.Tensor) and value.numel() == 1:
             value = value.item() if value.is_cpu else value.detach().clone()
@@ -30,10 +32,16 @@ class Tally:
         self._values.append((index, str.__str__(name), value, weight, counted))
 
     def entries(self) -> list[Entry]:
-        return [
-            (index, name, float(value) * weight if weight else 0.0, weight if counted else 0.0)
-            for index, name, value, weight, counted in self._values
-        ]
+        entries = []
+        for index, name, value, given, counted in self._values:
+            weight = as_weight(given) if isinstance(given, Readback) else given
+            entries.append((index, name, float(value) * weight if weight else 0.0, weight if counted else 0.0))
+        return entries
+
+
+def is_on_its_way(weight: Any) -> bool:
+    """Whether it is a number that could only be read by waiting for a device."""
+    return isinstance(weight, torch.Tensor) and device.runs_ahead(weight.device) and weight.numel() == 1
 
 
 def means(entries: Iterable[Entry]) -> dict[str, float]:

@@ -17,6 +17,9 @@ _ALIGNMENT = 64
 def move(value: Any, device: torch.device) -> Any:
     """`value` with its tensors on `device`, in containers of the same types."""
     if isinstance(value, torch.Tensor):
+        if device.type == "cuda" and value.is_cpu and value.layout is torch.strided and value.numel():
+            # Only from pinned memory does the host go on without waiting. A copy, since the user may reuse theirs.
+            return torch.empty_like(value, pin_memory=True).copy_(value).to(device, non_blocking=True)
         return value.to(device)
     if isinstance(value, Mapping):
         moved = copy.copy(value) if isinstance(value, MutableMapping) else {}

@@ -1,12 +1,15 @@
 """Ties together what is kept of a run: the journal, the saver and a resumption."""
 
 import contextlib
-import socket
+import os
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from abreast import interrupts
+from abreast import copies, interrupts, network
 from abreast.checkpoint import outline, state
 from abreast.checkpoint.shelf import Checkpoint, Shelf
 from abreast.checkpoint.snapshot import require_storable
@@ -30,7 +33,7 @@ _LONGEST_LAP_SHARE = 0.002
 
 
 class Record:
-    """Every worker has one, and calls it alike. Only rank 0's has files."""
+    """Every worker has one, and calls it alike. Only rank 0's has files, and those that keep copies."""
 
     def __init__(self, context: Context, settings: dict[str, Any]) -> None:
         self.resumption: Resumption | None = None
@@ -49,15 +52,21 @@ class Record:
         self._total_steps: int | None = None
 
     def open(self, wishes: Wishes) -> None:
-        context = self._context
-        self._hosts = context.transport.exchange("abreast.start", socket.gethostname())
-        found: Any = None
-        try:
-            found = self._open_files(wishes) if context.transport.rank == 0 else None
-        except AbreastError as error:
-            found = error
-        if isinstance(found := context.transport.exchange_objects("abreast.start", found)[0], AbreastError):
-            raise found
+        context, transport = self._context, self._context.transport
+        self._hosts = transport.exchange("abreast.start", network.host_name())
+        path, resume = transport.exchange("abreast.start", (wishes.folder and os.fspath(wishes.folder), wishes.resume))[
+            0
+        ]
+        keepers = [0] if path is None else copies.find_keepers(transport, Path(path).expanduser())
+        wishes = (
+            wishes if transport.rank == 0 else replace(wishes, folder=path, resume=resume, trackers=(), progress=False)
+        )
+        self._on_first_worker(partial(self._lock_folder, path))
+        if keepers[1:]:
+            self._open_copies(keepers, wishes)
+        found = self._on_first_worker(partial(self._open_files, wishes))
+        if keepers[1:]:
+            self._join_as_copy(wishes)
         self._has_folder, self._was_finished, checkpoint, terms = found
         if self._has_folder:
             context.interrupts.install()
@@ -70,13 +79,49 @@ class Record:
         finished = f"{where} is finished, at step {context.step}, and goes on only if more is asked for"
         context.notices.once("resume", finished if self._was_finished else f"resuming {where} from step {context.step}")
 
+    def _on_first_worker(self, action: Callable[[], Any]) -> Any:
+        """All get its result, or raise its error."""
+        transport, found = self._context.transport, None
+        try:
+            found = action() if transport.rank == 0 else None
+        except AbreastError as error:
+            found = error
+        if isinstance(found := transport.exchange_objects("abreast.start", found)[0], AbreastError):
+            raise found
+        return found
+
+    def _lock_folder(self, path: str | os.PathLike[str] | None) -> None:
+        self._folder = None if path is None else Folder(path)
+
+    def _open_copies(self, keepers: list[int], wishes: Wishes) -> None:
+        context = self._context
+        if context.transport.rank in keepers[1:]:
+            self._lock_folder(wishes.folder)
+        source = None if wishes.resume == "never" else copies.spread_newest(context.transport, self._folder)
+        others = ", ".join(self._hosts[rank] for rank in keepers[1:6]) + " and more" * bool(keepers[6:])
+        words = f"the folder {wishes.folder} on {self._hosts[0]} is not shared with {others}, so "
+        if context.shards_optimizers:
+            words += "with a sharded optimizer only the first gets new checkpoints"
+        else:
+            words += "each keeps a copy of the run, and any of them can resume it"
+        context.notices.once("copies", words + ("" if source is None else f"; the latest was on {self._hosts[source]}"))
+
+    def _join_as_copy(self, wishes: Wishes) -> None:
+        """All workers have the same state, so a copy's checkpoints cost no traffic."""
+        context = self._context
+        run_id = context.transport.exchange("abreast.start", self._journal and self._journal.document["id"])[0]
+        if context.transport.rank and self._folder is not None and not context.shards_optimizers:
+            is_same = wishes.resume != "never" and (self._folder.read_run() or {}).get("id") == run_id
+            self._open_files(replace(wishes, resume="force" if is_same else "never"))
+            assert self._journal is not None
+            self._journal.document["id"] = run_id
+
     def _open_files(self, wishes: Wishes) -> tuple[bool, bool, Checkpoint | None, dict[str, bool]]:
         trackers = Trackers(wishes.trackers)
         self.progress = Progress() if wishes.progress else None
-        if wishes.folder is None:
+        if self._folder is None:
             document, checkpoint = new_run(wishes, self._settings), None
         else:
-            self._folder = Folder(wishes.folder)
             self._shelf = Shelf(self._folder.path / formats.CHECKPOINTS)
             document, checkpoint = open_run(self._folder, self._shelf, wishes, self._settings)
         self._journal = Journal(self._folder, document, trackers)

@@ -1,7 +1,7 @@
 """The `Run` that `start` gives."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -15,6 +15,7 @@ from abreast.errors import require_integer
 from abreast.loop import Loop
 from abreast.record import Record
 from abreast.seeds import derive
+from abreast.transport import wire
 
 T = TypeVar("T")
 
@@ -134,17 +135,26 @@ class Run:
         return evaluation.predict(self._context, self._sweep("run.predict", data, collate, micro, loaders), fn)
 
     def once(self, fn: Callable[[], T]) -> T:
-        """Call `fn` on rank 0 while the others wait, and give all its result, which must be picklable."""
-        context = self._context
+        """Call `fn` on rank 0 while the others wait, and give all its result, which must be picklable.
+
+        Only plain data crosses hosts. For any other result, `fn` is then called once on each other host too.
+        """
+        context, transport = self._context, self._context.transport
         context.require_together("run.once")
-        context.transport.exchange("run.once")
+        transport.exchange("run.once")
         with preserved_randomness(context.device):
-            result = fn() if self.rank == 0 else None
-        first: T = context.transport.exchange_objects("the end of run.once", result)[0]
-        return first
+            result: Any = fn() if transport.rank == 0 else None
+            if transport.hosts and (kind := transport.exchange("the end of run.once", wire.obstacle(result))[0]):
+                context.notices.once("once", f"run.once gave a {kind}, which is no plain data, so each host calls it")
+                result = fn() if any(transport.rank == ranks[0] for ranks in transport.hosts[1:]) else result
+                result = transport.from_first_on_host(result)
+                transport.exchange("the end of run.once")
+            else:
+                result = transport.exchange_objects("the end of run.once", result)[0]
+        return cast(T, result)
 
     def gather(self, value: T) -> list[T]:
-        """Every worker's `value`, by rank. It must be picklable."""
+        """Every worker's `value`, by rank. It must be picklable, and between hosts plain data."""
         self._context.require_together("run.gather")
         return self._context.transport.exchange_objects("run.gather", value)
 

@@ -9,7 +9,7 @@ import torch
 from abreast import witness
 from abreast.allocator import keep_freed_memory
 from abreast.context import Context
-from abreast.device import PRECISIONS, choose_device, reseed, steady_kernels, thread_count
+from abreast.device import PRECISIONS, choose_device, deterministic_kernels, reseed, steady_kernels, thread_count
 from abreast.errors import UsageError, require_integer
 from abreast.gradients import compression
 from abreast.opening import RESUME_CHOICES, Wishes
@@ -19,6 +19,7 @@ from abreast.saving import Policy
 from abreast.seeds import derive
 from abreast.tracking.tracker import Tracker
 from abreast.transport import connect, find_place
+from abreast.transport.agreement import processor_of
 
 
 @contextmanager
@@ -54,7 +55,7 @@ def start(
         config: Settings to record: a dict, a dataclass or an argparse namespace.
         device: "auto" takes a CUDA GPU for each worker if there are any, and else the CPU.
         threads: torch's threads in each worker. Their number changes the bits of some operations.
-        precision: "bfloat16" runs micro-batches and evaluation under autocast.
+        precision: "bfloat16" or "float16" runs micro-batches and evaluation under autocast; the second scales the loss.
         exact: False gives up the fixed order of additions, and needs only one gradient buffer.
         shard_optimizer: Each worker keeps and updates only its slice of every attached optimizer's state.
         compress: With exact=False, sends less over a network: "bfloat16", "powersgd", or with a rank, "powersgd-8".
@@ -94,8 +95,7 @@ def start(
     context = Context(connect(place, transport, chosen), chosen, seed, precision, exact, layer_stats)
     context.shards_optimizers = bool(shard_optimizer)
     settings = {"seed": seed, "threads": threads, "precision": precision, "exact": exact, "device": chosen.type}
-    processor = torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else torch.backends.cpu.get_cpu_capability()
-    record = Record(context, settings | {"torch": str(torch.__version__), "processor": processor})
+    record = Record(context, settings | {"torch": str(torch.__version__), "processor": processor_of(chosen)})
 
     with ExitStack() as cleanup:
         cleanup.callback(context.interrupts.close)
@@ -105,6 +105,7 @@ def start(
         cleanup.enter_context(thread_count(threads))
         if exact:
             cleanup.enter_context(steady_kernels())
+            cleanup.enter_context(deterministic_kernels(chosen))
         context.transport.require_same(
             "abreast.start",
             settings | {"layer_stats": layer_stats, "shard_optimizer": bool(shard_optimizer), "compress": compress},

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.distributed import Store
@@ -48,24 +48,26 @@ class Channel:
         except ValueError:  # Refused before it began.
             raise
         except BaseException as error:
-            # The members are out of step for good, so the others need not wait for this one.
-            self._broken = error
-            self._membership.presence.leave(error)
+            self.fail(error)
             raise
         if not agreed:
-            raise self._mismatch(call, site)
+            raise mismatch(self._kernel.gather, self._ranks, call, site)
 
-    def _mismatch(self, call: Call, site: str) -> MismatchError:
-        if (handled := sys.exception()) is not None:
-            site += f", while handling {type(handled).__name__}"
-        texts, sites = zip(*map(json.loads, self._kernel.gather(json.dumps([call.text, site]).encode())), strict=True)
-        usual, votes = Counter(texts).most_common(1)[0]
-        odd = [rank for rank, text in zip(self._ranks, texts, strict=True) if text != usual and 2 * votes > len(texts)]
-        who = f", with {name_ranks(odd)} against the rest" if odd else ""
-        sides = {rank: f"{text} at {site}" for rank, text, site in zip(self._ranks, texts, sites, strict=True)}
-        one_call = len(set(sites)) == len({text.partition("(")[0] for text in texts}) == 1
-        remedy = _OTHER_ARGUMENTS if one_call else _OUT_OF_STEP
-        return MismatchError(f"The ranks disagree on a collective{who}:\n{show_sides(sides)}\n{remedy}")
+    def gather(self, call: Call, site: str, options: Any, message: bytes) -> list[bytes]:
+        """As a part of that call."""
+        if self._broken is not None:
+            raise _again(self._broken)
+        self._patience.options, self._lookout.call, self._last = options, call.text, (call, site)
+        try:
+            return self._kernel.gather(message)
+        except BaseException as error:
+            self.fail(error)
+            raise
+
+    def fail(self, error: BaseException) -> None:
+        """The members are out of step for good, so the others need not wait for this one."""
+        self._broken = error
+        self._membership.presence.leave(error)
 
     def abandon(self) -> None:
         """End any wait, from another thread."""
@@ -89,6 +91,20 @@ class Channel:
         self._broken = self._broken or _Unusable("it has been destroyed.")
         self.abandon()
         self._membership.close()
+
+
+def mismatch(gather: Callable[[bytes], list[bytes]], ranks: Sequence[int], call: Call, site: str) -> MismatchError:
+    """All members call it together."""
+    if (handled := sys.exception()) is not None:
+        site += f", while handling {type(handled).__name__}"
+    texts, sites = zip(*map(json.loads, gather(json.dumps([call.text, site]).encode())), strict=True)
+    usual, votes = Counter(texts).most_common(1)[0]
+    odd = [rank for rank, text in zip(ranks, texts, strict=True) if text != usual and 2 * votes > len(texts)]
+    who = f", with {name_ranks(odd)} against the rest" if odd else ""
+    sides = {rank: f"{text} at {site}" for rank, text, site in zip(ranks, texts, sites, strict=True)}
+    one_call = len(set(sites)) == len({text.partition("(")[0] for text in texts}) == 1
+    remedy = _OTHER_ARGUMENTS if one_call else _OUT_OF_STEP
+    return MismatchError(f"The ranks disagree on a collective{who}:\n{show_sides(sides)}\n{remedy}")
 
 
 class _Unusable(Exception):

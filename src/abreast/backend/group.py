@@ -17,10 +17,11 @@ from abreast.backend.arguments import Echo, settled
 from abreast.backend.channel import Channel
 from abreast.backend.operations import Operations, plain_all_reduce
 from abreast.backend.patience import Patience
+from abreast.backend.tiers import Tiers
 from abreast.backend.views import is_in_host_memory
 from abreast.backend.works import Finished, Line, Message
 from abreast.errors import notify
-from abreast.transport.native import UnavailableError
+from abreast.transport.native import UnavailableError, find_hosts
 from abreast.uncompiled import uncompiled
 
 _EARLIER_NAMES = {
@@ -44,6 +45,7 @@ class Group(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg, arg-type]  # The form with a store refuses subclasses.
         self._store = store
         self._channel: Channel | None = None
+        self._tiers: Tiers | None = None
         self._line = Line()
         self._ranks: Sequence[int] = range(size)
         self._operations = Operations(rank, self._ranks)
@@ -80,13 +82,17 @@ class Group(dist.ProcessGroup):
         self._ranks, self._operations = ranks, Operations(self.rank(), ranks)
         # Members can leave and meet again under one name, and must not find their old keys.
         meeting = self._store.add(f"abreast/meetings/{self.rank()}", 1)
+        store, patience = dist.PrefixStore(f"abreast/{meeting}", self._store), Patience(self._get_backend(_CPU))
         try:
-            store = dist.PrefixStore(f"abreast/{meeting}", self._store)
-            self._channel = Channel(store, self.rank(), ranks, world, Patience(self._get_backend(_CPU)))
+            self._channel = Channel(store, self.rank(), ranks, world, patience)
         except UnavailableError as error:
-            if error.one_host and is_default and self.rank() == 0:
-                notify(f"using Gloo, which is slower and does not compare the ranks' calls, because {error}")
-            return
+            hosts, crowd = find_hosts(store, self.rank(), len(ranks))
+            if hosts is None or len(hosts) == 1:
+                if error.one_host and is_default and self.rank() == 0:
+                    notify(f"using Gloo, which is slower and does not compare the ranks' calls, because {error}")
+                return
+            self._tiers = Tiers(store, self.rank(), ranks, hosts, crowd, patience)
+            self._channel = self._tiers.channel
         _connected.add(self)
         atexit.register(self._at_exit)
 
@@ -95,7 +101,7 @@ class Group(dist.ProcessGroup):
         tensors, opts = arguments if len(arguments) == 2 else (None, None)
         if type(opts) is AllreduceOptions and type(tensors) is list and not opts.asyncOp:
             call, channel = plain_all_reduce(tensors, opts), self._channel
-            if call is not None and channel is not None and self._line.take_turn():
+            if call is not None and channel is not None and self._tiers is None and self._line.take_turn():
                 try:
                     activity.note_call(call.text, site := callsite.here())
                     channel.run(call, site, opts, (tensors[0].data_ptr(), tensors[0].nbytes), None, False)
@@ -121,18 +127,20 @@ class Group(dist.ProcessGroup):
         asynchronous = getattr(options, "asyncOp", True)
         # The steps hold addresses, and the caller may give a tensor other memory meanwhile.
         pinned = [tensor.untyped_storage() for tensor in tensors] if asynchronous and first.native else []
+        tiers = self._tiers
         inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
         def action(in_background: bool) -> None:
-            for call, own, each in steps:
+            for call, own, each in steps if tiers is None else ():
                 channel.run(call, site, options, own, each, in_background)
+            is_done = first.native if tiers is None else tiers.run(name, arguments, first, site, in_background)
             pinned.clear()
-            if not first.native:
+            if not is_done:
                 # Gloo writes with torch's operations, which heed the modes of the thread that starts it.
                 with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
                     getattr(self._stock, name)(*arguments).wait()
 
-        self._gloo_may_be_queued |= asynchronous and not first.native
+        self._gloo_may_be_queued |= asynchronous and (tiers is not None or not first.native)
         return self._line.submit(action, outputs, asynchronous)
 
     def _meets_on_host(self, options: Any) -> bool:
@@ -179,7 +187,7 @@ class Group(dist.ProcessGroup):
     def _leave(self, words: str, *, failing: bool) -> None:
         if (channel := self._channel) is not None:
             ended = self._finish(channel, words, failing=failing)
-            self._channel = None
+            self._channel = self._tiers = None
             channel.close()
             atexit.unregister(self._at_exit)
             if not ended:

@@ -13,6 +13,11 @@ class Patience:
         # torch gives a later timeout to the backend alone, which TORCH_DISTRIBUTED_DEBUG=DETAIL wraps.
         self._defaults = getattr(gloo, "wrapped_pg", gloo).options
 
+    @property
+    def default(self) -> timedelta:
+        timeout: timedelta = self._defaults._timeout
+        return timeout
+
     def __call__(self) -> float:
         own: timedelta = self.options.timeout
-        return (own if own > timedelta(0) else self._defaults._timeout).total_seconds()
+        return (own if own > timedelta(0) else self.default).total_seconds()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from abreast.cli import outputs
-from abreast.cli.run_flags import number
+from abreast.cli.flags import number
 from abreast.errors import UsageError, notify, printable
 
 

@@ -6,20 +6,21 @@ import shutil
 import signal
 from dataclasses import replace
 
-from abreast.cli import run_flags
+from abreast import network
+from abreast.cli import host_flags, run_flags
+from abreast.cli.flags import as_given
 from abreast.errors import UsageError
-from abreast.launch import job, ports, preflight
+from abreast.launch import job, preflight
 from abreast.launch.programs import Command, Script
 from abreast.launch.settings import STDERR, STDOUT, Output, Settings
 from abreast.launch.workforce import count_workers
-
-_ONE_HOST = "abreast run starts workers on this host only. For several hosts, use torchrun."
 
 
 def run(arguments: argparse.Namespace, unknown: list[str]) -> None:
     run_flags.refuse_unknown(unknown)
     _refuse_the_impossible(arguments)
-    program, workers = _program(arguments), count_workers(arguments.nproc_per_node)
+    host_flags.start_remotes(arguments)
+    program, workers = _program(arguments), host_flags.assigned_workers() or count_workers(arguments.nproc_per_node)
     settings = Settings(
         workers=workers,
         output=_output(arguments, workers),
@@ -28,26 +29,19 @@ def run(arguments: argparse.Namespace, unknown: list[str]) -> None:
         shutdown_timeout=arguments.shutdown_timeout,
         monitor_interval=arguments.monitor_interval,
         stop_signals=_stop_signals(arguments.signals_to_handle),
-        port=_port(arguments),
         role=arguments.role,
         start_method=arguments.start_method or "auto",
         serve_gloo=not arguments.keep_gloo,
         pass_local_rank=not arguments.use_env,
         virtual_local_rank=arguments.virtual_local_rank,
     )
-    if arguments.rdzv_id and not arguments.standalone:
-        settings = replace(settings, run_id=arguments.rdzv_id)
-    job.launch(program, settings)
+    if arguments.device:
+        os.environ["ABREAST_DEVICE"] = arguments.device
+    job.launch(program, host_flags.place(settings, arguments))
 
 
 def _refuse_the_impossible(arguments: argparse.Namespace) -> None:
     refusals = [
-        ("--nnodes", arguments.nnodes not in ("1", "1:1"), _ONE_HOST),
-        ("--node-rank", arguments.node_rank != 0, _ONE_HOST),
-        ("--master-addr", not ports.is_this_host(arguments.master_addr), _ONE_HOST),
-        ("--local-addr", arguments.local_addr and not ports.is_this_host(arguments.local_addr), _ONE_HOST),
-        ("--rdzv-backend", arguments.rdzv_backend not in ("static", "c10d"), "Workers meet in a c10d store. Drop it."),
-        ("--rdzv-conf", arguments.rdzv_conf, "One host needs no rendezvous between launchers. Drop it."),
         ("--event-log-handler", arguments.event_log_handler != "null", "abreast emits no elastic events. Drop it."),
         ("--logs-specs", arguments.logs_specs not in (None, "default"), "Use --log-dir, --redirects and --tee."),
         ("--numa-binding", arguments.numa_binding, "Bind each worker with --no-python and numactl."),
@@ -55,22 +49,7 @@ def _refuse_the_impossible(arguments: argparse.Namespace) -> None:
     ]
     for flag, refused, reason in refusals:
         if refused:
-            raise UsageError(f"{run_flags.as_given(arguments, flag)} cannot be honoured. {reason}")
-
-
-def _port(arguments: argparse.Namespace) -> int:
-    """As in torchrun, the endpoint is the store's only with the static backend."""
-    if not arguments.rdzv_endpoint or arguments.standalone:
-        return 0 if arguments.standalone else arguments.master_port
-    host, colon, port = arguments.rdzv_endpoint.rpartition(":")
-    if not colon or port.endswith("]"):
-        host, port = arguments.rdzv_endpoint, "0"
-    given = run_flags.as_given(arguments, "--rdzv-endpoint")
-    if not port.isdecimal() or int(port) >> 16:
-        raise UsageError(f"{given} has no valid port. Write HOST:PORT, such as localhost:0.")
-    if not ports.is_this_host(host):
-        raise UsageError(f"{given} cannot be honoured. {_ONE_HOST}")
-    return int(port) if arguments.rdzv_backend == "static" else arguments.master_port
+            raise UsageError(f"{as_given(arguments, flag)} cannot be honoured. {reason}")
 
 
 def _program(arguments: argparse.Namespace) -> Script | Command:
@@ -82,7 +61,8 @@ def _program(arguments: argparse.Namespace) -> Script | Command:
     if arguments.no_python and not arguments.run_path:
         return _command(words)
     if not arguments.module and not os.path.exists(words[0]):
-        raise UsageError(f"There is no file {words[0]!r}. Give the path of a script, or -m and a module's name.")
+        where = f" on {network.host_name()}" if host_flags.spans_hosts(arguments) else ""
+        raise UsageError(f"There is no file {words[0]!r}{where}. Give the path of a script, or -m and a module's name.")
     if (python := os.environ.get("PYTHON_EXEC")) and not arguments.run_path:
         return _command([python, "-u", *["-m"] * arguments.module, *words])
     script = Script(words[0], tuple(words[1:]), arguments.module)
@@ -102,7 +82,7 @@ def _output(arguments: argparse.Namespace, workers: int) -> Output | None:
         teed = dict.fromkeys(range(workers), STDOUT | STDERR)
     mark = arguments.log_line_prefix_template
     output = Output(
-        mark=("[rank ${rank}] " if workers > 1 else "") if mark is None else mark,
+        mark=("[rank ${rank}] " if workers > 1 or host_flags.spans_hosts(arguments) else "") if mark is None else mark,
         shown_ranks=arguments.local_ranks_filter,
         log_dir=arguments.log_dir,
         redirected=redirected,
@@ -118,7 +98,7 @@ def _streams_by_rank(arguments: argparse.Namespace, flag: str, workers: int) -> 
     pairs = [part.split(":") for part in text.split(",")] if ":" in text else [(str(r), text) for r in range(workers)]
     if not all(len(pair) == 2 and pair[0].isdecimal() and pair[1] in ("0", "1", "2", "3") for pair in pairs):
         raise UsageError(
-            f"{run_flags.as_given(arguments, flag)} names no streams. Give 1 for standard output, 2 for standard "
+            f"{as_given(arguments, flag)} names no streams. Give 1 for standard output, 2 for standard "
             "error or 3 for both; or that for each rank, as in 0:1,1:3."
         )
     return {int(rank): int(streams) for rank, streams in pairs if streams != "0"}

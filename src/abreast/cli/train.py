@@ -4,6 +4,9 @@ import argparse
 from functools import partial
 from importlib import import_module
 
+from abreast.cli import host_flags
+from abreast.cli.flags import adder, number
+
 RECIPES = {
     "toy": "a two-layer regression on generated data, in seconds",
     "mnist": "a small convolutional network on MNIST or Fashion-MNIST",
@@ -19,8 +22,9 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         description="Train a recipe. `abreast train RECIPE --help` lists its options.",
         usage="abreast train RECIPE [-n N] [--config FILE] [OPTION ...]",
     )
-    parser.add_argument("-n", "--workers", default="1", metavar="N", help="a number, or cpu, gpu or auto (default: 1)")
+    parser.add_argument("-n", "--workers", metavar="N", help="a number, or cpu, gpu or auto (default: 1)")
     parser.add_argument("--config", metavar="FILE", help="options in TOML; flags override them")
+    _add_job_flags(parser)
     recipes = parser.add_subparsers(
         title="recipes", dest="recipe", metavar="RECIPE", required=True, prog="abreast train"
     )
@@ -29,7 +33,16 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         recipe = recipes.add_parser(name, help=summary, add_help=False, allow_abbrev=False)
         recipe.add_argument("--config", default=argparse.SUPPRESS, metavar="FILE")
         recipe.add_argument("-n", "--workers", default=argparse.SUPPRESS, metavar="N")
+        _add_job_flags(recipe)
+        for action in recipe._actions:  # Its defaults would overwrite what was given before the recipe's name.
+            action.default = argparse.SUPPRESS
     parser.set_defaults(command=_train)
+
+
+def _add_job_flags(parser: argparse.ArgumentParser) -> None:
+    flag = adder(parser.add_argument_group("several hosts"))
+    host_flags.add(flag)
+    flag("--max-restarts", "K", "start all workers again after up to K failures (default: 0)", 0, type=number(int, 0))
 
 
 def _train(arguments: argparse.Namespace, options: list[str]) -> None:
@@ -40,16 +53,25 @@ def _train(arguments: argparse.Namespace, options: list[str]) -> None:
     from abreast.launch.settings import Settings
     from abreast.launch.workforce import count_workers
 
-    workers = count_workers(arguments.workers)
+    if not {"-h", "--help"}.intersection(options):
+        host_flags.start_remotes(arguments)
+    workers = host_flags.assigned_workers() or count_workers(arguments.workers or "1")
     job.share_cores(workers)
     recipe = import_module(f"abreast.recipes.{arguments.recipe}")
-    description = f"Train {RECIPES[arguments.recipe]}. Add -n N for N workers, and --config FILE for options in TOML."
+    more = "Add -n N for N workers, --hosts A,B for several hosts, and --config FILE for options in TOML."
+    description = f"Train {RECIPES[arguments.recipe]}. {more}"
     presets = getattr(recipe, "PRESETS", {})
     defaults = config_file.load(arguments.config, recipe.Config, presets, _preset(options) if presets else None)
     config = tyro.cli(
         recipe.Config, args=options, default=defaults, prog=f"abreast train {arguments.recipe}", description=description
     )
-    job.launch(partial(recipe.train, config), Settings(workers))
+    from abreast.transport import find_place
+
+    if arguments.workers is None and not host_flags.spans_hosts(arguments) and find_place().workers > 1:
+        recipe.train(config)  # srun, mpiexec or a launcher has started this as one of its workers.
+        return
+    settings = Settings(workers, max_restarts=arguments.max_restarts)
+    job.launch(partial(recipe.train, config), host_flags.place(settings, arguments))
 
 
 def _preset(options: list[str]) -> str | None:

@@ -53,17 +53,27 @@ class Accumulator:
         """For each slot in use, a bit mask of the parameters that have a gradient in it."""
         self._slots_are_free = False
 
-    def backward(self, loss: torch.Tensor, factor: float, retain_graph: bool) -> None:
+    def backward(self, loss: torch.Tensor, factor: float | torch.Tensor, retain_graph: bool) -> None:
         """Add `factor` times the loss's gradient to the current micro-batch's."""
         outer = self._swap(self._current)
+        seed = factor if isinstance(factor, torch.Tensor) else torch.full_like(loss, factor)
         try:
             if self._overlap is None or len(self._merges) > 1:
-                _backward(loss, torch.full_like(loss, factor), retain_graph)
+                _backward(loss, seed, retain_graph)
             else:
                 with self._overlap.watching(self._stack, self._merges[0]):
-                    _backward(loss, torch.full_like(loss, factor), retain_graph)
+                    _backward(loss, seed, retain_graph)
         finally:
             self._current = self._swap(outer)
+
+    @property
+    def can_discard(self) -> bool:
+        """Not if gradients leave during the backward pass."""
+        return self._overlap is None
+
+    def discard(self) -> None:
+        """All of the current micro-batch's gradient."""
+        self._current = self._nothing
 
     def _swap(self, gradients: Gradients) -> Gradients:
         previous = list(map(_GRADIENT, self._slots.parameters))

@@ -83,8 +83,7 @@ class Overlap:
         """Makes the partial sums that folding would: `merges` is None if there is nothing left to fold."""
         slots, span = self._slots, bucket.span
         count = max(1, self._plan.shares[self._transport.rank].partials)
-        # Only -0.0 leaves every number as it is.
-        copies = [slots.new_stretch(span).fill_(-0.0) for _ in range(count)]
+        copies = [slots.new_stretch(span) for _ in range(count)]
         for index in bucket.indices:
             operands = [views[index] if present >> index & 1 else None for views, present in zip(slots.views, stack)]  # noqa: B905
             if merges is not None:
@@ -92,7 +91,11 @@ class Overlap:
                 for _ in range(merges):
                     right, left = operands.pop(), operands.pop()
                     operands.append(right if left is None else left if right is None else left + right)
-            for copy, operand in zip(copies, operands, strict=False):
+            place = slots.places[index]
+            for copy, operand in zip(copies, [*operands, *[None] * count], strict=False):
+                begin = place.start - span.start + (0 if operand is None else operand.nbytes)
+                # Only -0.0 leaves every number as it is.
+                copy[begin // copy.itemsize : (place.stop - span.start) // copy.itemsize].fill_(-0.0)
                 if operand is not None:
                     slots.view_in(copy, span, index).copy_(operand)
         self._sent.append((copies[0], self._transport.reduce_later(self._plan, copies)))

@@ -45,6 +45,8 @@ def _watch_groups(c10d: Any, hang_timeout: float | None) -> None:
     if hang_timeout is not None:
         # A group that the script gave no timeout is not to give up before the launcher does.
         c10d.default_pg_timeout = max(c10d.default_pg_timeout, timedelta(seconds=hang_timeout + 60))
+        if getattr(c10d, "default_pg_nccl_timeout", None) is not None:
+            c10d.default_pg_nccl_timeout = max(c10d.default_pg_nccl_timeout, timedelta(seconds=hang_timeout + 60))
     helper = c10d._new_process_group_helper
     signature = inspect.signature(helper)
 

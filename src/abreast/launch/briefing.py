@@ -12,8 +12,9 @@ VARIABLE = "ABREAST_BRIEFING"
 class Briefing:
     address: str
     """Of the launcher's Unix socket."""
+    master: str
     port: int
-    """Of the launcher's store."""
+    """Those two are of the launcher's store."""
     run_id: str
     worker: int
     """The worker that this process is, or descends from."""
@@ -21,8 +22,8 @@ class Briefing:
     serve_gloo: bool
     pass_local_rank: bool
     hang_timeout: float | None
-    loopback_variables: list[str]
-    """Those that the launcher has set to keep Gloo and NCCL on loopback."""
+    interface_variables: list[str]
+    """Those that the launcher has set to give Gloo and NCCL their interface."""
 
     def encode(self) -> str:
         return json.dumps(dataclasses.asdict(self))

@@ -3,13 +3,18 @@
 import contextlib
 import os
 import selectors
+import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from abreast.launch import ports, starting
+from abreast.launch import starting
 from abreast.launch.contacts import Contact, Switchboard
 from abreast.launch.guardian import end_descendants
+from abreast.launch.hosts.peers import Peers
+from abreast.launch.layout import Layout
 from abreast.launch.link import SIGHTING_SECONDS
 from abreast.launch.programs import Command
 from abreast.launch.relay import Relay
@@ -28,47 +33,53 @@ class Worker:
 
 
 class Crew:
-    def __init__(self, settings: Settings, relay: Relay, signals: Signals) -> None:
+    def __init__(self, settings: Settings, layout: Layout, peers: Peers, relay: Relay, signals: Signals) -> None:
         self.workers: list[Worker] = []
+        self.layout = layout
         self.now = 0.0
         """Seconds that the job has run, without those that it spent suspended."""
         self._settings = settings
+        self._peers = peers
         self._relay = relay
         self._signals = signals
-        # Bound before any worker starts, so nobody can take the port.
-        self._listener = ports.listen(settings.port)
+        self._store: Any = None
+        self._exited: set[int] = set()
         self._switchboard = Switchboard(lambda: self.now)
 
-    def start(self, program: starting.Program, attempt: int, *, by_fork: bool) -> None:
-        """In a forked worker this ends in SystemExit."""
-        port = self._listener.getsockname()[1]
-        for rank in range(self._settings.workers):
-            variables = starting.environment(self._settings, rank, attempt, port, self._switchboard.address)
-            streams = self._relay.connect(rank, attempt)
+    def start(self, program: starting.Program, listener: socket.socket | None, *, by_fork: bool) -> None:
+        """`listener` is for the workers' store, if that is on this host. In a forked worker this ends in SystemExit."""
+        layout = self.layout
+        for local_rank, rank in enumerate(layout.ranks):
+            variables = starting.environment(self._settings, layout, rank, self._switchboard.address)
+            streams = self._relay.connect(local_rank, rank, layout.attempt)
             variables |= self._relay.variables()
             if by_fork and not isinstance(program, Command):
-                pid = starting.fork(program, variables, streams, self._disown)
+                pid = starting.fork(program, variables, streams, partial(self._disown, listener))
             else:
                 pid = starting.spawn(program, variables, streams)
             self.workers.append(Worker(rank, pid))
             self._relay.let_go()
 
-        from torch.distributed import TCPStore
+        if listener is not None:  # Only now, since its thread would not survive a fork.
+            from abreast.transport.stores import serve
 
-        # Only now, since its thread would not survive a fork.
-        self._store = TCPStore(
-            ports.LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=self._listener.detach()
-        )
+            self._store = serve(listener)
         self._selector = selectors.DefaultSelector()
+        self._peers.serve(self._selector, lambda: self.now)
         for part in (self._signals, self._switchboard, self._relay):
             part.serve(self._selector)
         self._clock = time.monotonic()
 
-    def _disown(self) -> None:
-        self._listener.close()
+    def _disown(self, listener: socket.socket | None) -> None:
+        if listener is not None:
+            listener.close()
+        self._peers.disown()
         self._switchboard.listener.close()
         self._signals.disown()
         self._relay.disown()
+
+    def worker(self, rank: int) -> Worker:
+        return self.workers[rank - self.layout.ranks.start]
 
     @property
     def contacts(self) -> list[Contact]:
@@ -105,16 +116,22 @@ class Crew:
         self.pump_until(lambda: not self._selector.select(0), _ANSWER_SECONDS if self.running else 60)
 
     def _reap(self) -> bool:
-        from abreast.transport.place import exit_key
-
         found = False
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:  # Adopted orphans too.
                 for worker in self.running:
                     if worker.pid == ended[0]:
                         worker.status, found = os.waitstatus_to_exitcode(ended[1]), True
-                        self._store.set(exit_key(worker.rank), "")
+                        self.note_exits([worker.rank])
         return found
+
+    def note_exits(self, ranks: Iterable[int]) -> None:
+        """For those who still wait for them to join."""
+        from abreast.transport.stores import exit_key
+
+        for rank in set(ranks) - self._exited if self._store is not None else ():
+            self._exited.add(rank)
+            self._store.set(exit_key(rank), "")
 
     def signal(self, number: int, workers: list[Worker]) -> None:
         for worker in workers:
@@ -152,12 +169,12 @@ class Crew:
         for rank, contact in contacts.items():
             state = states[rank] = State(current=False)
             if contact is None:
-                state.ended = {None: "", 0: "finished"}.get(self.workers[rank].status, "ended")
+                state.ended = {None: "", 0: "finished"}.get(self.worker(rank).status, "ended")
                 continue
             state.sighting, state.last_call = contact.sighting, contact.last_call()
             state.current = contact.connected and contact.seen > asked
             if not contact.connected:
-                state.ended = "finished" if self.workers[contact.worker].status == 0 else "ended"
+                state.ended = "finished" if self.worker(contact.worker).status == 0 else "ended"
             state.stopped, state.waited = contact in stopped, self.waited(contact)
 
         # Only now, since a stopped rank is woken for it and the others would move on.
@@ -172,10 +189,10 @@ class Crew:
 
     def close(self) -> None:
         """End whatever is left of the attempt."""
-        end_descendants(grace=0 if self.running else 0.5, pause=self.pump)
+        end_descendants(grace=0 if self.running else 0.5, spare=self._peers.processes, pause=self.pump)
         self.pump(0)
         self.drain()
         self._relay.close()
         self._selector.close()
         self._switchboard.close()
-        del self._store
+        self._store = None

@@ -1,4 +1,4 @@
-"""Runs a job on this host, with restarts."""
+"""Runs this host's part of a job, with restarts."""
 
 import contextlib
 import os
@@ -14,11 +14,12 @@ from abreast import cores
 from abreast.errors import UsageError
 from abreast.launch import forking, guardian, ports, preflight, starting
 from abreast.launch.crew import Crew
+from abreast.launch.hosts.peers import Network, Parted, Peers
 from abreast.launch.programs import Command, Script
 from abreast.launch.relay import Relay
 from abreast.launch.settings import Settings, check_workers
 from abreast.launch.starting import Program
-from abreast.launch.supervisor import Supervisor
+from abreast.launch.supervisor import Ending, Supervisor
 
 _PASSED_ON = ("SIGUSR1", "SIGUSR2")
 _FILES_A_WORKER = 12
@@ -50,18 +51,30 @@ def launch(program: Program, settings: Settings, tell: Callable[[str], None] | N
     if relay.folder is not None:
         relay.announce(f"logs are in {relay.folder}")
     restore_terminal = _note_terminal()
-
-    for attempt in range(settings.max_restarts + 1):
-        if attempt:
-            relay.announce(f"starting again (restart {attempt} of {settings.max_restarts})")
-        crew = Crew(settings, relay, signals)
-        crew.start(program, attempt, by_fork=by_fork)
-        ending = Supervisor(crew, settings, relay, signals, tell or relay.announce).watch()
+    peers = Network(settings, settings.cluster, signals, relay.announce) if settings.cluster else Peers(settings)
+    attempt = failures = 0
+    while True:
+        try:
+            layout, listener = peers.meet(attempt, failures)
+        except (Parted, UsageError) as reason:
+            relay.announce(str(reason))
+            ending = Ending(getattr(reason, "status", 2))
+            break
+        if settings.cluster and layout.index == 0:
+            relay.announce(f"the job runs on {layout.describe_all()}")
+        crew = Crew(settings, layout, peers, relay, signals)
+        crew.start(program, listener, by_fork=by_fork)
+        ending = Supervisor(crew, peers, settings, relay, signals, tell or relay.announce).watch()
         crew.close()
         if ending.status:
             restore_terminal()
-        if not ending.status or ending.by_signal:
+        attempt, failures = layout.attempt + 1, layout.failures + (not ending.regroups)
+        if not ending.status or ending.by_signal or failures > settings.max_restarts:
             break
+        if not (layout.index and settings.cluster and settings.cluster.names):
+            count = f" (restart {failures} of {settings.max_restarts})"
+            relay.announce(f"starting again{' with the hosts that are there' if ending.regroups else count}")
+    peers.part(has_succeeded=not ending.status)
     os._exit(ending.status)  # Unloading torch would take a second more.
 
 
@@ -80,7 +93,7 @@ def _load_torch(program: Program, settings: Settings) -> bool:
         by_fork &= not (script and preflight.hides_a_loaded_module(script))
     if not import_module("torch.distributed").is_available():
         raise UsageError("This build of torch has no torch.distributed. Install one that has.")
-    import_module("abreast.transport.place")
+    import_module("abreast.launch.hosts.liaison" if settings.cluster else "abreast.transport.stores")
     signal.signal(signal.SIGINT, handler)
     return by_fork
 

@@ -2,26 +2,28 @@
 
 import contextlib
 import errno
-import ipaddress
 import socket
 
 import psutil
 
+from abreast import network
 from abreast.errors import UsageError
-from abreast.launch.settings import MAX_WORKERS
 
-LOOPBACK = "127.0.0.1"
 _PICK = "Leave the port out, and abreast picks a free one."
 
 
 def listen(port: int, remedy: str = _PICK) -> socket.socket:
     """With port 0, on a free one."""
     try:
-        return socket.create_server((LOOPBACK, port), backlog=MAX_WORKERS)
+        return network.listen(network.LOOPBACK, port)
     except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise UsageError(f"Port {port} is in use{_holder(port)}. {remedy}") from None
-        raise UsageError(f"Port {port} cannot be opened: {error.strerror}. {remedy}") from None
+        raise refusal(port, error, remedy) from None
+
+
+def refusal(port: int, error: OSError, remedy: str) -> UsageError:
+    if error.errno == errno.EADDRINUSE:
+        return UsageError(f"Port {port} is in use{_holder(port)}. {remedy}")
+    return UsageError(f"Port {port} cannot be opened: {error.strerror}. {remedy}")
 
 
 def _holder(port: int) -> str:
@@ -30,19 +32,3 @@ def _holder(port: int) -> str:
             if link.status == psutil.CONN_LISTEN and link.laddr and link.laddr.port == port and link.pid:
                 return f" by process {link.pid} ({psutil.Process(link.pid).name()!r})"
     return ""
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host.strip("[]"))
-    except ValueError:
-        return host.lower() == "localhost"
-    return address.is_loopback or address.is_unspecified
-
-
-def is_this_host(host: str) -> bool:
-    """Without asking a name server."""
-    name = socket.gethostname().lower()
-    if is_loopback(host) or host.lower() == name or host.lower().startswith(name + "."):
-        return True
-    return any(host.strip("[]") == own.address for links in psutil.net_if_addrs().values() for own in links)

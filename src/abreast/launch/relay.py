@@ -4,12 +4,12 @@ import contextlib
 import os
 import selectors
 import signal
-import socket
 import termios
 import tty
 from dataclasses import dataclass
 from string import Template
 
+from abreast import network
 from abreast.launch import logs
 from abreast.launch.interruptions import Interruptions
 from abreast.launch.outlet import Outlet
@@ -53,13 +53,18 @@ class Relay:
         outlet = Outlet(descriptor, lambda: self._signals.has_come(stops) or self._signals.orphaned)
         return Terminal(outlet) if os.isatty(descriptor) else Transcript(outlet)
 
-    def connect(self, rank: int, attempt: int) -> dict[int, int]:
-        """The descriptors for a worker's standard streams."""
+    def connect(self, rank: int, global_rank: int, attempt: int) -> dict[int, int]:
+        """The descriptors for a worker's standard streams. As in torchrun, `rank` counts on this host."""
         if self._settings.output is None:
             return {}
         output = self._output
         sinks: dict[int, int] = {}
-        names = {"rank": rank, "local_rank": rank, "role_name": self._settings.role, "hostname": socket.gethostname()}
+        names = {
+            "rank": global_rank,
+            "local_rank": rank,
+            "role_name": self._settings.role,
+            "hostname": network.host_name(),
+        }
         mark = os.fsencode(Template(output.mark).safe_substitute(names))
         for number in (STDERR, STDOUT):
             teed, redirected = output.teed.get(rank, 0) & number, output.redirected.get(rank, 0) & number
@@ -78,7 +83,7 @@ class Relay:
             self._log(stream, b"")  # The files are there from the start, for `tail -f`.
             self._fit(stream)
             if log is not None and number == STDERR:
-                self._error_logs[rank] = log
+                self._error_logs[global_rank] = log
         return sinks
 
     def variables(self) -> dict[str, str]:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from abreast import activity
+from abreast import activity, network
 from abreast.errors import notify
 from abreast.launch import briefing, link, ports
 
@@ -41,24 +41,24 @@ def _create_store(
         activity.rank = rank
     link.open_once()
     spawned = multiprocessing.parent_process() is not None
-    if port == told.port or size == told.workers or (spawned and ports.is_loopback(host)):
+    if port == told.port or size == told.workers or (spawned and network.is_loopback(host)):
         return _meet_at_launchers(told, port, rank, size, timeout, spawned=spawned)
     # The script expects processes from outside this job, so its address is real.
     listener = None
-    if not ports.is_loopback(host):
-        for name in told.loopback_variables:
+    if not network.is_loopback(host):
+        for name in told.interface_variables if network.is_loopback(told.master) else ():
             os.environ.pop(name, None)
     elif rank == 0:
-        host, listener = ports.LOOPBACK, ports.listen(port, "Have the script use another.").detach()
+        host, listener = network.LOOPBACK, ports.listen(port, "Have the script use another.").detach()
     return dist.TCPStore(host, port, size, rank == 0, timeout, multi_tenant=True, master_listen_fd=listener)
 
 
 def _meet_at_launchers(
     told: briefing.Briefing, port: int, rank: int, size: int, timeout: timedelta, *, spawned: bool
 ) -> dist.Store:
-    from abreast.transport.place import wait_for_all
+    from abreast.transport.stores import reach, wait_for_all
 
-    launchers = dist.TCPStore(ports.LOOPBACK, told.port, timeout=timeout)
+    launchers = reach(told.master, told.port, timeout=timeout)
     meeting = launchers.add(f"abreast/rendezvous/{port}/{rank}", 1)
     store = dist.PrefixStore(f"{port}/{meeting}", launchers)
     if spawned and rank == 0 and told.worker and launchers.add("abreast/copies", 1) == 1:

@@ -30,8 +30,40 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Cluster:
+    """How a job's hosts find each other. The last four are named as in torch's --rdzv-conf."""
+
+    fewest: int
+    most: int
+    endpoint: str
+    port: int
+    node_rank: int | None
+    """None if the hosts are numbered as they come."""
+    name: str = "none"
+    local_address: str | None = None
+    is_host: bool | None = None
+    """Whether this host keeps the store. By default, the endpoint's does."""
+    names: tuple[str, ...] = ()
+    """Of all hosts, if one command has started them."""
+    join_timeout: float = 600
+    last_call_timeout: float = 5
+    keep_alive_interval: float = 2
+    keep_alive_max_attempt: float = 5
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.fewest < self.most
+
+    @property
+    def patience(self) -> float:
+        """The seconds of silence after which a host counts as lost."""
+        return self.keep_alive_interval * self.keep_alive_max_attempt
+
+
+@dataclass(frozen=True)
 class Settings:
     workers: int
+    """On this host."""
     output: Output | None = None
     """With None, the workers write to the launcher's own streams."""
     max_restarts: int = 0
@@ -48,6 +80,7 @@ class Settings:
     pass_local_rank: bool = False
     virtual_local_rank: bool = False
     short_reports: bool = True
+    cluster: Cluster | None = None
 
 
 def check_workers(workers: int) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 
 from abreast import activity, callsite
+from abreast.launch.nccl import NcclWatch
 
 _WAITING_FILES = tuple(
     path.replace("/", os.sep)
@@ -58,6 +59,7 @@ class Observer:
     def __init__(self) -> None:
         self._main = threading.main_thread().ident or 0
         self._clocks = time.monotonic(), time.process_time()
+        self._nccl = NcclWatch()
 
     def look(self) -> Sighting:
         innermost = sys._current_frames().get(self._main)
@@ -68,13 +70,14 @@ class Observer:
         entry = self._entry_to_wait(frames, known_to_wait=wait is not None)
         if entry is None:
             wait = None
+        queued = None if entry else self._nccl.standing_collective()
         return Sighting(
             rank=activity.rank,
             places=places[-4:],
             inside=inside,
-            waiting=entry is not None,
-            still=self._is_the_same(entry),
-            call=wait.call if wait else "",
+            waiting=entry is not None or queued is not None,
+            still=self._is_the_same(entry) or queued is not None,
+            call=wait.call if wait else queued or "",
             late=wait.late if wait else [],
             in_debugger=any((os.path.basename(filename), name) in _DEBUGGING for filename, _, name in stack),
             exiting=not threading.main_thread().is_alive(),

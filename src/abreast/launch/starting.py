@@ -6,9 +6,10 @@ import signal
 import sys
 from collections.abc import Callable, Mapping
 
+from abreast import network
 from abreast.errors import UsageError
 from abreast.launch import adapters, briefing, exiting, forking
-from abreast.launch.ports import LOOPBACK
+from abreast.launch.layout import Layout
 from abreast.launch.programs import Command
 from abreast.launch.settings import Settings
 from abreast.launch.worker import work
@@ -16,32 +17,38 @@ from abreast.launch.worker import work
 Program = Callable[[], object] | Command
 
 
-def environment(settings: Settings, rank: int, attempt: int, port: int, address: str) -> dict[str, str]:
+def environment(settings: Settings, layout: Layout, rank: int, address: str) -> dict[str, str]:
     """What a worker gets besides the launcher's own."""
-    loopback = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if name not in os.environ]
+    interface, local_rank = network.interface_of(layout.address), rank - layout.ranks.start
+    # NCCL takes a name without the sign for a prefix.
+    interfaces = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"{'=' * (len(layout.hosts) > 1)}{interface}"}
+    unset = {name: value for name, value in interfaces.items() if name not in os.environ and interface and value}
     told = briefing.Briefing(
         address=address,
-        port=port,
-        run_id=settings.run_id,
+        master=layout.master[0],
+        port=layout.master[1],
+        run_id=layout.run_id,
         worker=rank,
-        workers=settings.workers,
+        workers=layout.workers,
         serve_gloo=settings.serve_gloo,
         pass_local_rank=settings.pass_local_rank,
         hang_timeout=settings.hang_timeout,
-        loopback_variables=loopback,
+        interface_variables=list(unset),
     )
     variables = {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(settings.workers)),
-        **dict.fromkeys(loopback, "lo" if sys.platform == "linux" else "lo0"),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
+        **dict.fromkeys(("RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(layout.workers)),
+        **unset,
+        "LOCAL_RANK": str(local_rank),
+        "LOCAL_WORLD_SIZE": str(settings.workers),
+        "GROUP_RANK": str(layout.index),
+        "GROUP_WORLD_SIZE": str(len(layout.hosts)),
         "ROLE_NAME": settings.role,
-        "MASTER_ADDR": LOOPBACK,
-        "MASTER_PORT": str(port),
+        "MASTER_ADDR": layout.master[0],
+        "MASTER_PORT": str(layout.master[1]),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
-        "TORCHELASTIC_RUN_ID": settings.run_id,
-        "TORCHELASTIC_RESTART_COUNT": str(attempt),
+        "TORCHELASTIC_RUN_ID": layout.run_id,
+        "TORCHELASTIC_RESTART_COUNT": str(layout.attempt),
         "TORCHELASTIC_MAX_RESTARTS": str(settings.max_restarts),
         "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(settings.stop_signals),
         "TORCHELASTIC_ERROR_FILE": os.devnull,  # Without one, torch's @record logs every rank's traceback.
@@ -49,7 +56,7 @@ def environment(settings: Settings, rank: int, attempt: int, port: int, address:
         briefing.VARIABLE: told.encode(),
     }
     if settings.virtual_local_rank:
-        variables |= {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": _own_gpu(rank)}
+        variables |= {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": _own_gpu(local_rank)}
     return variables
 
 

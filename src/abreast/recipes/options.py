@@ -32,8 +32,8 @@ class Options:
     """auto, cpu or cuda."""
     cuda: bool = True
     """--no-cuda is the same as --device cpu."""
-    precision: Literal["float32", "bfloat16"] = "float32"
-    """bfloat16 is faster on a GPU, and on a processor that has instructions for it."""
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    """16 bits are faster on a GPU, and on a processor that has instructions for them."""
     shard_optimizer: bool = False
     """Each worker keeps and updates one slice of the optimizer's state. The bits stay the same."""
     compress: str | None = None

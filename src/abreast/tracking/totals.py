@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 _DECAY = 0.98
+_FIRST_LOSS_SCALE, _LEAST_LOSS_SCALE, _STEPS_TO_GROW = 2.0**16, 2.0**-24, 2000
 
 
 @dataclass
@@ -13,6 +14,17 @@ class Totals:
     loss_sum: float = 0.0
     loss_weight: float = 0.0
     metrics: dict[str, float | str] = field(default_factory=dict)
+    loss_scale: float = _FIRST_LOSS_SCALE
+    """For float16. A power of two, so that it rounds nothing."""
+    finite_in_a_row: int = 0
+
+    def adapt_loss_scale(self, *, finite: bool) -> None:
+        """All workers see the same gradient, and so keep the same scale."""
+        self.finite_in_a_row = (self.finite_in_a_row + 1) * finite
+        if not finite:
+            self.loss_scale = max(self.loss_scale / 2, _LEAST_LOSS_SCALE)
+        elif self.finite_in_a_row == _STEPS_TO_GROW:
+            self.loss_scale, self.finite_in_a_row = self.loss_scale * 2, 0
 
     def note_step(self, samples: int, tokens: float, loss: float) -> None:
         self.samples += samples

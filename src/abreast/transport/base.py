@@ -11,9 +11,10 @@ import cloudpickle
 import torch
 
 from abreast import callsite
-from abreast.errors import MismatchError, show_sides
+from abreast.errors import MismatchError, UsageError, show_sides
 from abreast.nested import as_bytes, host_bytes
-from abreast.plan import Plan
+from abreast.plan import Hosts, Plan
+from abreast.transport import wire
 from abreast.transport.segment import Segment
 
 
@@ -38,6 +39,8 @@ class Transport(ABC):
     name: str
     rank: int
     workers: int
+    hosts: Hosts = ()
+    """The ranks that share memory, if a network lies between some workers. Nothing from it is unpickled."""
     sends_gradients = False
     """Whether they travel as messages, so that compression saves time. If so, it has `all_reduce`."""
     overlaps = False
@@ -106,12 +109,23 @@ class Transport(ABC):
         return values
 
     def exchange_objects(self, activity: str, value: Any) -> list[Any]:
-        """As `exchange`, for anything that can be pickled."""
+        """As `exchange`, for anything that can be pickled, or between hosts for any plain data."""
         if self.workers == 1:
             return [value]
+        dumps, loads = (wire.dumps, wire.loads) if self.hosts else (cloudpickle.dumps, pickle.loads)
         self.exchange(activity)
-        messages = self.gather(cloudpickle.dumps(value))
-        return [value if rank == self.rank else pickle.loads(message) for rank, message in enumerate(messages)]
+        try:
+            messages = self.gather(dumps(value))
+            return [value if rank == self.rank else loads(message) for rank, message in enumerate(messages)]
+        except wire.NotDataError as error:
+            raise UsageError(
+                f"In {activity}, a {error} would cross hosts, where nothing is unpickled. Use numbers, text, paths, "
+                "tensors and arrays, in containers, named tuples and dataclasses of a module's top level."
+            ) from None
+
+    def from_first_on_host(self, value: Any) -> Any:
+        """The `value` of the first worker that shares memory with this one."""
+        return value
 
     def require_same(self, activity: str, facts: Mapping[str, object], remedy: str) -> None:
         """Fail on all workers at the first of `facts` that they do not share, showing each side."""

@@ -7,15 +7,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from abreast.errors import MismatchError, UsageError, notify, show_sides
+from abreast.errors import UsageError, notify
 from abreast.plan import Plan
 from abreast.transport import native
+from abreast.transport.agreement import agree
 from abreast.transport.alone import Alone
 from abreast.transport.base import OutOfSharedMemoryError, Span, Transport
-from abreast.transport.distributed import Distributed
-from abreast.transport.place import Place, fresh_store, wait_for_all
+from abreast.transport.distributed import Distributed, Reach
+from abreast.transport.place import Place
 from abreast.transport.segment import Segment
 from abreast.transport.shared import SharedMemory
+from abreast.transport.staged import Staged
+from abreast.transport.stores import fresh_store
+from abreast.transport.tiered import Tiered
 
 CHOICES = ("auto", "shm", "gloo", "nccl")
 
@@ -26,44 +30,33 @@ def connect(place: Place, choice: str, device: torch.device) -> Transport:
         choice = os.environ.get("ABREAST_TRANSPORT") or "auto"
     if choice not in CHOICES:
         raise UsageError(f"There is no transport {choice!r}. Choose one of {', '.join(CHOICES)}.")
-    if (choice == "shm" and device.type != "cpu") or (choice == "nccl" and device.type != "cuda"):
+    if choice == "nccl" and device.type != "cuda":
         raise UsageError(f"The {choice} transport does not serve the device {device}. Leave the transport at 'auto'.")
     if place.workers == 1:
         return Alone()
 
     store = fresh_store(place)
-    choice = _agree(store, place, choice, device)
-    one_host = place.local_workers == place.workers
-    if choice in ("gloo", "nccl"):
-        return Distributed(store, place.rank, place.workers, choice, one_host=one_host)
+    agreement = agree(store, place, choice, device)
+    if agreement.choice in ("gloo", "nccl"):
+        return Distributed(store, place.rank, place.workers, agreement.choice, agreement.reach)
+    in_memory = _connect_in_memory(store, place, agreement.reach, required=agreement.choice == "shm")
+    return in_memory if device.type == "cpu" or isinstance(in_memory, Distributed) else Staged(in_memory)
+
+
+def _connect_in_memory(store: dist.Store, place: Place, reach: Reach, *, required: bool) -> Transport:
+    rank, workers = place.rank, place.workers
     try:
-        shared = SharedMemory(
-            native.join(store, place.rank, range(place.workers), place.workers), place.rank, place.workers
-        )
+        shared = SharedMemory(native.join(store, rank, range(workers), workers), rank, workers)
     except native.UnavailableError as error:
-        if choice == "shm":
+        if required:
             raise _refusal(error) from None
+        hosts, crowd = native.find_hosts(store, rank, workers)
+        if hosts is not None and 1 < len(hosts) < workers:
+            return Tiered(store, rank, hosts, crowd, reach._replace(crosses_hosts=True))
         if error.one_host:
             _announce(place, error)
-        return Distributed(store, place.rank, place.workers, "gloo", one_host=one_host)
-    return _SharedWhileItLasts(shared, store, place, required=choice == "shm")
-
-
-def _agree(store: dist.Store, place: Place, choice: str, device: torch.device) -> str:
-    """Workers that chose differently would wait for each other for ever."""
-    if choice == "auto" and device.type != "cpu":
-        # NCCL refuses two workers on one GPU.
-        own_gpu = device.type == "cuda" and (place.local_workers or 1) <= torch.cuda.device_count()
-        choice = "nccl" if own_gpu and dist.is_nccl_available() else "gloo"
-    store.set(f"choice/{place.rank}", choice)
-    wait_for_all(store, [f"choice/{rank}" for rank in range(place.workers)])
-    choices = {rank: store.get(f"choice/{rank}").decode() for rank in range(place.workers)}
-    if len(set(choices.values())) > 1:
-        raise MismatchError(
-            f"The workers disagree on the transport:\n{show_sides(choices)}\n"
-            "Give all of them the same transport and the same kind of device."
-        )
-    return choice
+        return Distributed(store, rank, workers, "gloo", reach)
+    return _SharedWhileItLasts(shared, store, place, reach._replace(crosses_hosts=False), required=required)
 
 
 def _announce(place: Place, reason: Exception) -> None:
@@ -78,11 +71,12 @@ def _refusal(reason: Exception) -> UsageError:
 class _SharedWhileItLasts(Transport):
     """How much memory the gradients need is known only once training has begun."""
 
-    def __init__(self, shared: SharedMemory, store: dist.Store, place: Place, *, required: bool) -> None:
+    def __init__(self, shared: SharedMemory, store: dist.Store, place: Place, reach: Reach, *, required: bool) -> None:
         self.name, self.rank, self.workers = shared.name, shared.rank, shared.workers
         self._current: Transport = shared
         self._store = store
         self._place = place
+        self._reach = reach
         self._required = required
 
     def gather(self, message: bytes) -> list[bytes]:
@@ -102,7 +96,7 @@ class _SharedWhileItLasts(Transport):
                 raise _refusal(error) from None
             _announce(self._place, error)
         shared = self._current
-        self._current = Distributed(self._store, self.rank, self.workers, "gloo", one_host=True)
+        self._current = Distributed(self._store, self.rank, self.workers, "gloo", self._reach)
         self.name = self._current.name
         shared.close()
         return self._current.allocate(nbytes, counts, device)

@@ -4,58 +4,84 @@ Its groups are its own. A default group would make libraries such as torchmetric
 shard by themselves, and their results would then depend on the number of workers.
 """
 
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from abreast.errors import WorkerError
+from abreast.device import CPU
 from abreast.plan import Plan
 from abreast.transport.background import Background
 from abreast.transport.base import Span, Transport, looks_finite, private_slots
-from abreast.transport.farewells import farewell, lost_worker
+from abreast.transport.farewells import Farewells
 
 # A download or an evaluation on one worker can take hours. Hangs are the launcher's business.
 PATIENCE = timedelta(days=7)
 
 _SHORT_MESSAGE = 1024
 _PIECE_BYTES = 8 << 20
-_LAST_SUMS_SECONDS = 60
+LAST_SUMS_SECONDS = 60
 
 
-def gloo_group(store: dist.Store, rank: int, size: int, *, loopback: bool, timeout: timedelta = PATIENCE) -> Any:
-    """A Gloo group that no one else knows of. On one host it listens on loopback only."""
+class Reach(NamedTuple):
+    """How this worker and the others get to each other."""
+
+    address: str | None
+    """The one that it listens on. With None, Gloo chooses."""
+    crosses_hosts: bool
+    farewells: Farewells
+
+
+def gloo_group(store: dist.Store, rank: int, size: int, address: str | None, timeout: timedelta = PATIENCE) -> Any:
+    """A Gloo group that no one else knows of."""
     gloo: Any = dist.ProcessGroupGloo
-    if not loopback:
+    if address is None:
         return gloo(store, rank, size, timeout)
     options = gloo._Options()
-    options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    options._devices = [gloo.create_device(hostname=address)]
     options._timeout = timeout
     return gloo(store, rank, size, options)
+
+
+def gather_bytes(run: Callable[..., None], message: bytes, rank: int, size: int) -> list[bytes]:
+    """`run` makes a collective of a Gloo group. Short messages travel with their length, in one round."""
+    own = (len(message).to_bytes(8, "little") + message[:_SHORT_MESSAGE]).ljust(8 + _SHORT_MESSAGE, b"\0")
+    rows = torch.empty(size, len(own), dtype=torch.uint8, device=CPU)
+    run("allgather", [list(rows)], [torch.frombuffer(bytearray(own), dtype=torch.uint8)])
+    heads = [row.tobytes() for row in rows.numpy()]
+    lengths = [int.from_bytes(head[:8], "little") for head in heads]
+    messages = [head[8 : 8 + length] for head, length in zip(heads, lengths, strict=True)]
+    rests = [max(0, length - _SHORT_MESSAGE) for length in lengths]
+    if not any(rests):
+        return messages
+    mine = torch.frombuffer(bytearray(message[_SHORT_MESSAGE:] * size + b"\0"), dtype=torch.uint8)[:-1]
+    received = torch.empty(sum(rests), dtype=torch.uint8, device=CPU)
+    run("alltoall_base", received, mine, rests, [rests[rank]] * size)
+    return [head + rest.numpy().tobytes() for head, rest in zip(messages, received.split(rests), strict=True)]
 
 
 class Distributed(Transport):
     sends_gradients = True
 
-    def __init__(self, store: dist.Store, rank: int, workers: int, engine: str, *, one_host: bool) -> None:
+    def __init__(self, store: dist.Store, rank: int, workers: int, engine: str, reach: Reach) -> None:
         self.name = engine
         self.rank = rank
         self.workers = workers
-        self._store = store
+        self.hosts = tuple((other,) for other in range(workers) if reach.crosses_hosts)
+        self._farewells = reach.farewells
         self._slots: list[torch.Tensor] = []
-        self._messages = gloo_group(dist.PrefixStore("gloo", store), rank, workers, loopback=one_host)
+        self._messages = gloo_group(dist.PrefixStore("gloo", store), rank, workers, reach.address)
         self._sums = self._messages
         self._engine_device = torch.device("cpu")
         # On one host, Gloo's sums need the very cores that compute.
-        self.overlaps = engine == "gloo" and not one_host
+        self.overlaps = engine == "gloo" and reach.crosses_hosts
         self._background: Background | None = None
         if self.overlaps:  # Messages pass while sums are under way.
-            self._sums = gloo_group(dist.PrefixStore("sums", store), rank, workers, loopback=False)
+            self._sums = gloo_group(dist.PrefixStore("sums", store), rank, workers, reach.address)
         if engine == "nccl":
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = PATIENCE
@@ -63,23 +89,7 @@ class Distributed(Transport):
             self._engine_device = torch.device("cuda", torch.cuda.current_device())
 
     def gather(self, message: bytes) -> list[bytes]:
-        """Short messages travel with their length, in one round."""
-        heads = self._gather_padded(len(message).to_bytes(8, "little") + message[:_SHORT_MESSAGE], 8 + _SHORT_MESSAGE)
-        lengths = [int.from_bytes(head[:8], "little") for head in heads]
-        messages = [head[8 : 8 + length] for head, length in zip(heads, lengths, strict=True)]
-        rests = [max(0, length - _SHORT_MESSAGE) for length in lengths]
-        if not any(rests):
-            return messages
-        mine = torch.frombuffer(bytearray(message[_SHORT_MESSAGE:] * self.workers + b"\0"), dtype=torch.uint8)[:-1]
-        received = torch.empty(sum(rests), dtype=torch.uint8)
-        self._run("alltoall_base", received, mine, rests, [rests[self.rank]] * self.workers)
-        return [head + rest.numpy().tobytes() for head, rest in zip(messages, received.split(rests), strict=True)]
-
-    def _gather_padded(self, message: bytes, length: int) -> list[bytes]:
-        mine = torch.frombuffer(bytearray(message.ljust(length, b"\0")), dtype=torch.uint8)
-        received = torch.empty(self.workers, length, dtype=torch.uint8)
-        self._run("allgather", [list(received)], [mine])
-        return [row.tobytes() for row in received.numpy()]
+        return gather_bytes(self._run, message, self.rank, self.workers)
 
     def allocate(self, nbytes: int, counts: Sequence[int], device: torch.device) -> list[torch.Tensor]:
         self._slots = []
@@ -88,14 +98,15 @@ class Distributed(Transport):
 
     def reduce(self, plan: Plan, spans: Sequence[Span], scale: float) -> bool:
         for span in spans:
-            self._reduce(plan, [span.of(slot) for slot in self._slots])
+            self.add_up(plan, [span.of(slot) for slot in self._slots])
         return looks_finite([span.of(self._slots[0]).mul_(scale) for span in spans])
 
     def reduce_later(self, plan: Plan, partials: Sequence[torch.Tensor]) -> Future[None]:
         self._background = self._background or Background()
-        return self._background.submit(partial(self._reduce, plan, partials))
+        return self._background.submit(partial(self.add_up, plan, partials))
 
-    def _reduce(self, plan: Plan, partials: Sequence[torch.Tensor]) -> None:
+    def add_up(self, plan: Plan, partials: Sequence[torch.Tensor]) -> None:
+        """This worker's partial sums and the others', in the plan's order. The first gets the result."""
         first = partials[0]
         if not plan.exact or len(plan.partials) == self.workers == 2:  # Two operands can be added in only one order.
             self.all_reduce(first if plan.shares[self.rank].partials else first.zero_())
@@ -108,7 +119,8 @@ class Distributed(Transport):
     def all_reduce(self, tensor: torch.Tensor) -> None:
         staged = tensor.to(self._engine_device)
         self._run("allreduce", [staged], sums=True)
-        tensor.copy_(staged)
+        if staged is not tensor:
+            tensor.copy_(staged)
 
     def all_gather(self, data: torch.Tensor) -> torch.Tensor:
         rows = data.new_empty(self.workers, len(data), device=self._engine_device)
@@ -147,22 +159,12 @@ class Distributed(Transport):
         try:
             getattr(self._sums if sums else self._messages, operation)(*arguments).wait()
         except RuntimeError as error:
-            raise self._explain(error) from error
-
-    def _explain(self, error: RuntimeError) -> WorkerError:
-        with contextlib.suppress(RuntimeError):  # The store may have gone with its worker.
-            keys = {rank: f"farewell/{rank}" for rank in range(self.workers)}
-            if said := {rank: self._store.get(key).decode() for rank, key in keys.items() if self._store.check([key])}:
-                return lost_worker(said)
-        return WorkerError("The connection to another worker broke. It was killed or crashed; its output may say more.")
+            raise self._farewells.explain() from error
 
     def close(self, error: BaseException | None = None) -> None:
-        if error is not None and not isinstance(error, WorkerError):
-            with contextlib.suppress(RuntimeError):
-                self._store.set(f"farewell/{self.rank}", farewell(error).encode(errors="replace").decode())
-                self._store.check([f"farewell/{self.rank}"])  # `set` does not wait for the server.
+        self._farewells.say(error)
         if self._background is not None:
-            self._background.close(_LAST_SUMS_SECONDS if error is None else 0)
+            self._background.close(LAST_SUMS_SECONDS if error is None else 0)
         if self.name == "nccl":
             self._sums.shutdown() if error is None else self._sums.abort()
         # Dropping the groups closes their sockets, which is how the others learn of it.

@@ -1,16 +1,17 @@
 """Joins the processes of one host in a group of the C kernel, or finds out why they cannot be."""
 
+import contextlib
 import json
 import os
-import socket
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch.distributed import Store
 
-from abreast import cores
+from abreast import cores, network
+from abreast.plan import Hosts
 from abreast.transport.lookout import Lookout
 from abreast.transport.segment import Segment
 
@@ -57,7 +58,48 @@ def obstacle() -> str | None:
     return None
 
 
-def join(store: Store, rank: int, ranks: Sequence[int], crowd: int, note_bytes: int = 32 << 10) -> Membership:
+def _ticket(segment: Segment) -> str:
+    return json.dumps([segment.ticket(), os.environ.get("ABREAST_HOST")])
+
+
+def _open(ticket: str) -> Segment:
+    path, name = json.loads(ticket)
+    if name != os.environ.get("ABREAST_HOST"):
+        raise FileNotFoundError("it is on another host")
+    return Segment.open(path)
+
+
+def find_hosts(store: Store, rank: int, members: int) -> tuple[Hosts | None, int]:
+    """Which members can share memory, or None if some cannot use it at all; and how many run on this machine.
+
+    Containers can have one name and not share memory, so each tries the others' segments.
+    """
+    with contextlib.ExitStack() as cleanup:
+        ticket = None
+        with contextlib.suppress(OSError):
+            if obstacle() is None:
+                ticket = _ticket(cleanup.enter_context(contextlib.closing(Segment.create(1))))
+        cards = _exchange(store, "offer", rank, members, [ticket, os.uname().nodename if ticket else ""])
+        is_possible = all(theirs for theirs, _ in cards)
+        first = next((other for other in range(rank * is_possible) if _can_open(cards[other][0])), rank)
+        firsts = _exchange(store, "first", rank, members, first)
+    hosts = tuple(tuple(other for other in range(members) if firsts[other] == first) for first in sorted({*firsts}))
+    return hosts if is_possible else None, sum(machine == cards[rank][1] for _, machine in cards)
+
+
+def _can_open(ticket: str) -> bool:
+    with contextlib.suppress(OSError):
+        _open(ticket).close()
+        return True
+    return False
+
+
+def _exchange(store: Store, topic: str, rank: int, members: int, value: Any) -> list[Any]:
+    store.set(f"{topic}/{rank}", json.dumps(value))
+    return [json.loads(store.get(f"{topic}/{other}")) for other in range(members)]
+
+
+def join(store: Store, rank: int, ranks: Sequence[int], crowd: float, note_bytes: int = 32 << 10) -> Membership:
     """Whether members share a host is decided by really sharing a segment.
 
     `rank` counts within the group. `ranks` are the members' numbers in the whole job, of `crowd` workers.
@@ -74,9 +116,9 @@ def join(store: Store, rank: int, ranks: Sequence[int], crowd: int, note_bytes: 
             if rank == 0:
                 segment = Segment.create(control_bytes + members * FAREWELL_BYTES)
                 segment.reserve(0, len(segment.memory))
-                store.set("ticket", segment.ticket())
+                store.set("ticket", _ticket(segment))
             elif ticket := store.get("ticket").decode():
-                segment = Segment.open(ticket)
+                segment = _open(ticket)
             if segment is not None:
                 presence = Presence(segment, control_bytes, rank, ranks)
     except OSError as error:
@@ -87,10 +129,8 @@ def join(store: Store, rank: int, ranks: Sequence[int], crowd: int, note_bytes: 
         store.set("ticket", "")
 
     usable = cores.usable()
-    store.set(f"member/{rank}", json.dumps([problem, socket.gethostname(), usable]))
-    problems, hosts, everyones = zip(
-        *(json.loads(store.get(f"member/{other}")) for other in range(members)), strict=True
-    )
+    cards = _exchange(store, "member", rank, members, [problem, network.host_name(), usable])
+    problems, hosts, everyones = zip(*cards, strict=True)
     if segment is None or presence is None or any(problems):
         if segment is not None:
             segment.close()

@@ -15,6 +15,9 @@ from abreast.transport.codes import DTYPES
 from abreast.transport.native import Membership
 from abreast.transport.segment import Segment
 
+Slot = tuple[int, int]
+"""A worker's rank, and the number of one of its slots."""
+
 
 class SharedMemory(Transport):
     name = "shm"
@@ -49,10 +52,7 @@ class SharedMemory(Transport):
         segment.close()
         offsets = [range(starts[rank], starts[rank + 1], stride) for rank in range(self.workers)]
         self._addresses = [range(segment.address + own.start, segment.address + own.stop, stride) for own in offsets]
-        return [
-            torch.frombuffer(segment.memory, dtype=torch.uint8, count=stride, offset=offset)[:nbytes]
-            for offset in offsets[self.rank]
-        ]
+        return [self.view((self.rank, slot))[:nbytes] for slot in range(counts[self.rank])]
 
     def share(self, nbytes: int) -> Segment | None:
         try:
@@ -84,16 +84,39 @@ class SharedMemory(Transport):
 
     def reduce(self, plan: Plan, spans: Sequence[Span], scale: float) -> bool:
         if self._packed is None or self._packed[0] is not plan or self._packed[1] is not spans:
-            self._packed = plan, spans, self._pack(plan, spans)
+            self._packed = plan, spans, self._pack(plan.partials, plan.merges, self.first_slots, spans)
         return self._group.sum(*self._packed[2], scale)
 
-    def _pack(self, plan: Plan, spans: Sequence[Span]) -> tuple[bytes, bytes, bytes, bytes]:
-        firsts = [own[0] for own in self._addresses]
+    @property
+    def first_slots(self) -> list[Slot]:
+        """Its own first: the kernel works in that one, and copies to the rest."""
+        return [((self.rank + ahead) % self.workers, 0) for ahead in range(self.workers)]
+
+    def sum(
+        self,
+        sources: Sequence[Slot],
+        merges: Sequence[int],
+        targets: Sequence[Slot],
+        spans: Sequence[Span],
+        scale: float,
+    ) -> bool:
+        """As `reduce`, among any slots."""
+        return self._group.sum(*self._pack(sources, merges, targets, spans), scale)
+
+    def view(self, slot: Slot) -> torch.Tensor:
+        """Also of another worker's."""
+        assert self._segment is not None
+        own = self._addresses[slot[0]]
+        offset = own[slot[1]] - self._segment.address
+        return torch.frombuffer(self._segment.memory, dtype=torch.uint8, count=own.step, offset=offset)
+
+    def _pack(
+        self, sources: Sequence[Slot], merges: Sequence[int], targets: Sequence[Slot], spans: Sequence[Span]
+    ) -> tuple[bytes, bytes, bytes, bytes]:
         return (
-            array("L", [self._addresses[rank][slot] for rank, slot in plan.partials]).tobytes(),
-            bytes(plan.merges),
-            # Its own first: the kernel works in that one, and copies to the rest.
-            array("L", firsts[self.rank :] + firsts[: self.rank]).tobytes(),
+            array("L", [self._addresses[rank][slot] for rank, slot in sources]).tobytes(),
+            bytes(merges),
+            array("L", [self._addresses[rank][slot] for rank, slot in targets]).tobytes(),
             array("Q", [field for dtype, start, stop in spans for field in (DTYPES[dtype], start, stop)]).tobytes(),
         )
 

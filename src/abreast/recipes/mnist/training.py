@@ -50,7 +50,9 @@ def normalise(images: torch.Tensor) -> torch.Tensor:
 
 def train(config: Config) -> None:
     with config.start(maximize="accuracy") as run:
-        train_set, test_set = files.load(config.data or run.once(download.fetch))
+        if config.data is None:
+            run.once(download.fetch)
+        train_set, test_set = files.load(config.data or download.fetch())  # Cached, unless on another host.
         # Pooling on a CPU is much faster with channels last.
         model = network().to(run.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         optimizer = torch.optim.SGD(model.parameters(), lr=config.lr, momentum=config.momentum, fused=True)
