@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/abreast/transport/kernel/*)
 
-.PHONY: demo test lint benchmark endurance
+.PHONY: demo test lint benchmark cluster gpu endurance
 
 demo: $(VENV)/.installed
 	$(BIN)/abreast train code -n 2 --out runs/demo --resume never
@@ -30,6 +30,16 @@ benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python benchmarks/records.py
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/corpus.py
+
+cluster: $(VENV)/.installed-cluster
+	$(BIN)/pytest tests/test_hosts.py tests/test_schedulers.py -m ''
+	$(BIN)/python benchmarks/hosts.py $(if $(MNIST),--accuracy "$(MNIST)")
+
+# Offline, with the torch and the other packages that $(PYTHON) has.
+gpu:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target build/gpu .
+	PYTHONPATH="$(CURDIR)/build/gpu:$$PYTHONPATH" $(PYTHON) -m pytest tests/test_cuda.py
+	PYTHONPATH="$(CURDIR)/build/gpu:$$PYTHONPATH" $(PYTHON) -m abreast run -n 2 --keep-gloo benchmarks/gpu.py
 
 endurance: $(VENV)/.installed
 	$(BIN)/abreast run -n 3 --hang-timeout 60 benchmarks/stress.py

@@ -80,10 +80,9 @@ def ddp_steps(load, hook=None, optimizer=adamw, **settings):
     return plain_steps(load, model, optimizer(model))
 
 
-def abreast_steps(load, micro_batches=1, prepare=lambda run: None, **settings):
-    with abreast.start(device="cpu", **settings) as run:
-        prepare(run)
-        model, size = load.model(), load.micro * micro_batches * run.workers
+def abreast_steps(load, micro_batches=1, size=None, device="cpu", **settings):
+    with abreast.start(device=device, **settings) as run:
+        model, size = load.model().to(run.device), size or load.micro * micro_batches * run.workers
         run.attach(model=model, optimizer=(optimizer := adamw(model)))
         for batch in run.batches(load.data(100 * size // micro_batches), size=size, micro=load.micro, steps=10**9):
             for x, y in batch:

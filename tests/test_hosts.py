@@ -180,7 +180,8 @@ def test_hosts_with_other_versions_are_refused(bed):
 
 
 def test_one_command_starts_all_hosts_over_ssh_and_cleans_up(bed):
-    text = "import os, sys, time\nprint(os.environ['ABREAST_HOST'], sys.argv[1:], os.environ['KEY'])\ntime.sleep(600)"
+    script("", "neighbour.py")
+    text = "import neighbour, os, sys, time\nprint(os.environ['ABREAST_HOST'], sys.argv[1:], os.environ['KEY'])\ntime.sleep(600)"
     hostile = ["a b", "$(touch pwned)", "'; touch pwned; '", "\N{SNOWMAN}\n"]
     Path("hosts").write_bytes(b"\xef\xbb\xbf# The cluster\r\na\r\nb slots=2  # More\r\n")
     with available(ssh.servers([bed.a, bed.b])) as command:
@@ -230,3 +231,23 @@ def test_a_recipe_runs_over_ssh_and_ctrl_c_saves_it(bed):
 )
 def test_bad_flags_are_explained(flags, words):
     assert words in launch(*flags.split(), script("pass"), status=2).err
+
+
+def test_a_study_runs_across_hosts_and_keeps_the_users_files(bed):
+    text = """
+        import neighbour, os, time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        while True:
+            time.sleep(0.05 * (os.environ["ABREAST_HOST"] == "b"))
+            model(torch.ones(2, 1)).sum().backward()
+            open("result", "w").close()
+    """
+    script("", "neighbour.py")
+    Path("result").write_text("mine")
+    with available(ssh.servers([bed.a, bed.b])) as command:
+        flags = ["--ssh", command, "--hosts", "a,b", "--workers", 2, "--repeats", 1, "--steps", 5, "--json", "s.json"]
+        assert "Rank 1, on b, is slow" in bed.start(bed.hub, script(text), *flags, command="scale").finish().out
+    assert json.loads(Path("s.json").read_text())["predictions"][0]["hosts"] == 2
+    assert Path("result").read_text() == "mine"
+    assert not list(Path().glob(".abreast-*"))

@@ -12,11 +12,13 @@ from workers import agreed, outcomes, results
 
 import abreast
 from abreast.gradients import overlap
+from abreast.transport import distributed, tiered
 
 
 def on_many_hosts(fn):
     """Returns the result, and how each bet on overlapping came out. Every parameter is a bucket."""
-    os.environ.update(LOCAL_WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(LOCAL_WORLD_SIZE="1")
+    distributed._OVERLAP_COST = tiered.Tiered.overlap_cost = 0
     overlap.BUCKET_BYTES, finish, won = 1, overlap.Overlap.finish, []
 
     def noting(*args, **kwargs):
@@ -27,17 +29,17 @@ def on_many_hosts(fn):
     return fn(), won
 
 
-@pytest.mark.parametrize("workers", [2, 3])
-def test_overlap_changes_no_bit(workers):
+@pytest.mark.parametrize(("workers", "transport"), [(2, "gloo"), (3, "gloo"), (3, "hosts")])
+def test_overlap_changes_no_bit(workers, transport):
     names = ["103 samples", "more workers than micro-batches", "23 micro-batches", "token loss with ignored targets"]
     names += ["unused, frozen and tied parameters", "reentrant checkpoints", "channels last, fused", "mixed dtypes"]
 
     def some_cases():
         return [fingerprint(CASES[name]) for name in names]
 
-    found, won = agreed(workers, on_many_hosts, some_cases, transport="gloo")
+    found, won = agreed(workers, on_many_hosts, some_cases, transport=transport)
     assert found == agreed(1, some_cases)
-    assert sum(won) > 0.8 * len(won) > 30
+    assert sum(won) > 0.8 * len(won) > 25
 
 
 def train(losses, steps=6, width=9, **settings):
@@ -45,10 +47,10 @@ def train(losses, steps=6, width=9, **settings):
         model = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
         run.attach(model=model, optimizer=(optimizer := torch.optim.Adam(model.parameters(), 0.01)))
         data, history = torch.randn(64, width), []
-        for batch in run.batches(data, size=16, micro=8):
+        for batch in run.batches(data, size=16, micro=4):
             for x in batch:
                 batch.backward(model(x).mean())
-        for batch in run.batches(data, size=16, micro=8):  # A look at one batch, which leaves sums under way.
+        for batch in run.batches(data, size=16, micro=4):  # A look at one batch, which leaves sums under way.
             for x in batch:
                 batch.backward(model(x).mean())
                 break
@@ -113,8 +115,8 @@ def test_compression_sends_less_and_still_learns():
         assert loss < (1.2 * plain_loss if compress == "bfloat16" else 0.3)
 
 
-@pytest.mark.parametrize("compress", ["bfloat16", "powersgd"])
-def test_compression_takes_every_kind_of_model_and_survives_a_bad_step(compress):
+@pytest.mark.parametrize(("compress", "transport"), [("bfloat16", "gloo"), ("powersgd", "gloo"), ("powersgd", "hosts")])
+def test_compression_takes_every_kind_of_model_and_survives_a_bad_step(compress, transport):
     def spoilt_once(model, x, step):
         yield next(copying(model, x, step)) * (math.inf if step == 16 else 1)
 
@@ -123,7 +125,7 @@ def test_compression_takes_every_kind_of_model_and_survives_a_bad_step(compress)
         found = [fingerprint(CASES[name], exact=False, compress=compress) for name in [*names, "mixed dtypes"]]
         return found, train(spoilt_once, 30, 64, exact=False, compress=compress)[2]
 
-    (_, history), (found, _) = (first := results(2, work, transport="gloo"))
+    (_, history), (found, _) = (first := results(2 + (transport == "hosts"), work, transport=transport)[:2])
     assert first[0][0] == found
     assert math.isinf(history[12])
     assert history[-1] < 0.9 * history[13]

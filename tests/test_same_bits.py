@@ -19,7 +19,9 @@ def on(workers, transport):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(("workers", "transport"), [*product([2, 3, 5], ["shm"]), (2, "gloo"), (3, "gloo"), (5, "hosts")])
+@pytest.mark.parametrize(
+    ("workers", "transport"), [*product([2, 3, 5], ["shm"]), (2, "gloo"), (3, "gloo"), (5, "hosts")]
+)
 def test_weights_buffers_and_metrics_are_identical(workers, transport, name):
     assert on(workers, transport)[name] == on(1, "auto")[name]
 

@@ -37,7 +37,9 @@ def test_gather_carries_messages_of_any_length(transport, workers):
                 assert link.gather(message(link.rank, length)) == [message(other, length) for other in range(workers)]
             return link.name
 
-    assert agreed(workers, work, transport=transport) == ("alone" if workers == 1 else transport.replace("hosts", "shm+gloo"))
+    assert agreed(workers, work, transport=transport) == (
+        "alone" if workers == 1 else transport.replace("hosts", "shm+gloo")
+    )
 
 
 @every

@@ -210,16 +210,16 @@ class _Pass:
         """Returns the means and the tokens. All workers see all reports, so they take every decision alike."""
         context, portion = self._context, self._portion
         activity = f"training step {step}" + (f", loop {self._number + 1} over its batch" if self._number else "")
-        used, earlier, spoilt = self._gradients.report()
+        used, earlier, *overlap = self._gradients.report()
         self._buffers.settle()
         reading = (
             f"{portion.global_samples} samples, the first {portion.fingerprint[:12]}" if portion.fingerprint else ""
         )
         # Masks travel as hexadecimal, since Python limits the length of decimal integers.
-        report = hex(used), hex(earlier), spoilt, self._weights, self._tokens, self._tally.entries()
+        report = hex(used), hex(earlier), overlap, self._weights, self._tokens, self._tally.entries()
         watch, began = context.stopwatch, time.perf_counter()
         news = bool(self._buffers.changes), reading, context.interrupts.to_tell(), watch.reading()
-        masks, earliers, spoilts, samples, tokens, entries, changed, readings, signals, times = zip(
+        masks, earliers, overlaps, samples, tokens, entries, changed, readings, signals, times = zip(
             *context.transport.exchange(activity, report + news), strict=True
         )
         met = time.perf_counter()
@@ -231,7 +231,8 @@ class _Pass:
             used |= int(mask, 16)
         total = math.fsum(chain(*samples, *tokens))  # Exact, so in any order.
         scale = 1 / (total * self._unit) if total else 0.0
-        finite = self._gradients.finish(used, int(earliers[0], 16), scale, spoilt=any(spoilts))
+        spoilt, is_long = map(any, zip(*overlaps, strict=True))
+        finite = self._gradients.finish(used, int(earliers[0], 16), scale, spoilt=spoilt, is_long=is_long)
         finite = context.guard.note_gradient(
             step, context.slots.parameters, known_finite=finite, is_scaled=self._is_scaled
         )

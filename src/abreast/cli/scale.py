@@ -11,7 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from abreast.cli import outputs
+from abreast.cli import host_flags, outputs
+from abreast.cli.flags import adder, number
 from abreast.cli.train import RECIPES
 from abreast.errors import UsageError, notify, printable, require_integer
 from abreast.report.wording import plural
@@ -47,8 +48,10 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
     add("--keep-gloo", action="store_true", help="leave a stock script on Gloo, as under torchrun")
     add("--predict", metavar="N,N,...", help="counts to predict (default: the next two doublings)")
     add("--link", default="", metavar="SPEED,...", help="also predict with networks such as 1gbit,100mbit")
+    add("--per-host", type=number(int, 1), default=1, metavar="N", help="workers on each host of those (default: 1)")
     for name, what in _OUTPUTS.items():
         add(f"--{name}", type=Path, metavar="FILE", help=f"write {what}")
+    host_flags.add_ssh(adder(parser.add_argument_group("several hosts")))
     parser.set_defaults(command=_scale)
 
 
@@ -68,7 +71,7 @@ def _scale(arguments: argparse.Namespace, rest: list[str]) -> None:
     except KeyboardInterrupt:
         notify("interrupted; this is what has been measured")
         status = 130
-    document = results.document(study, prediction.predict(study, counts, speeds))
+    document = results.document(study, prediction.predict(study, counts, speeds, arguments.per_host))
     _show(document, asked_weak=design.weak)
     _write(arguments, study, document)
     sys.exit(status or bool(study.failed))
@@ -82,6 +85,12 @@ def _design(arguments: argparse.Namespace, rest: list[str]) -> "Design":
     is_recipe = arguments.target in RECIPES
     if not is_recipe and not os.path.exists(arguments.target):
         raise UsageError(f"There is no file {arguments.target!r}. Name a script, or one of {', '.join(RECIPES)}.")
+    remotes = host_flags.remotes(arguments)
+    if any(remote.workers for remote in remotes) and arguments.workers is None:
+        arguments.workers = f"1,{len(remotes)},{sum(remote.workers or 1 for remote in remotes)}"
+    elif remotes and arguments.workers is None:
+        arguments.workers = f"1,{len(remotes)}"
+    passed_on = {"--ssh": arguments.ssh, "--remote-python": arguments.remote_python, "--export": arguments.export}
     if arguments.workers is None:
         most = max(2, count_workers("auto"))
         arguments.workers = ",".join(map(str, {most, *(1 << power for power in range(most.bit_length()))}))
@@ -100,6 +109,8 @@ def _design(arguments: argparse.Namespace, rest: list[str]) -> "Design":
         require_integer("--repeats", arguments.repeats, 1, "a number of trials"),
         arguments.timeout,
         arguments.keep_gloo,
+        [remote.destination for remote in remotes],
+        [f"{flag}={value}" for flag, value in passed_on.items() if value],
     )
 
 

@@ -5,6 +5,7 @@ So `.grad` behaves as in plain PyTorch: the pass adds its mean to whatever was t
 `zero_grad` may stand before, inside or after the loop.
 """
 
+import time
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
@@ -34,7 +35,10 @@ class Accumulator:
         compressor: Compressor | None,
     ) -> None:
         """`loop` is the number of this pass over its batch."""
+        allocations = slots.allocations
         slots.prepare(parameters, plan)
+        self._is_warm = allocations == slots.allocations
+        self._backward_seconds = 0.0
         self._compressor = compressor
         self._loop = loop
         expected = slots.expectations.get(loop)
@@ -55,7 +59,7 @@ class Accumulator:
 
     def backward(self, loss: torch.Tensor, factor: float | torch.Tensor, retain_graph: bool) -> None:
         """Add `factor` times the loss's gradient to the current micro-batch's."""
-        outer = self._swap(self._current)
+        outer, began = self._swap(self._current), time.perf_counter()
         seed = factor if isinstance(factor, torch.Tensor) else torch.full_like(loss, factor)
         try:
             if self._overlap is None or len(self._merges) > 1:
@@ -65,6 +69,7 @@ class Accumulator:
                     _backward(loss, seed, retain_graph)
         finally:
             self._current = self._swap(outer)
+            self._backward_seconds = time.perf_counter() - began
 
     @property
     def can_discard(self) -> bool:
@@ -154,10 +159,10 @@ class Accumulator:
         if self._overlap is not None:
             self._overlap.send_the_rest([])
 
-    def report(self) -> tuple[int, int, bool]:
+    def report(self) -> tuple[int, int, bool, bool]:
         """Bit masks of the parameters that this worker used, and of those that have an earlier `.grad`.
 
-        And whether sums that are under way have been spoilt.
+        And whether sums that are under way have been spoilt, and whether the backward pass is long enough for them.
         """
         if self._slots_are_free:
             self._require_untouched()
@@ -168,17 +173,18 @@ class Accumulator:
         if self._overlap is not None:
             self._overlap.send_the_rest(self._stack)
         earlier = sum(1 << index for index, p in enumerate(self._slots.parameters) if p.grad is not None)
-        return used, earlier, self._overlap is not None and self._overlap.is_spoilt
+        is_long = self._is_warm and self._backward_seconds > self._slots.first.nbytes * self._transport.overlap_cost
+        return used, earlier, self._overlap is not None and self._overlap.is_spoilt, is_long
 
-    def finish(self, used: int, earlier: int, scale: float, *, spoilt: bool) -> bool:
-        """Add the global mean to `.grad`, given all workers' `used` and `spoilt`, and rank 0's `earlier`.
+    def finish(self, used: int, earlier: int, scale: float, *, spoilt: bool, is_long: bool) -> bool:
+        """Add the global mean to `.grad`, given all workers' reports and rank 0's `earlier`.
 
         Returns True if it is known to be finite.
         """
         if earlier or self._had_gradient:
             self._follow_first_worker(earlier)
         finite = None if self._overlap is None else self._overlap.finish(used, scale, spoilt_anywhere=spoilt)
-        if self._transport.overlaps and self._compressor is None:
+        if (is_long or self._overlap is not None) and self._compressor is None:
             self._expect(used, spoilt=spoilt)
         if finite is None:
             finite = not used or self._reduce(used, scale)

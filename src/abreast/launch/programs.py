@@ -9,6 +9,10 @@ from dataclasses import dataclass, replace
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
+_MAIN = "import os, sys; sys.flags.safe_path or sys.path.__setitem__(0, os.devnull); import abreast.__main__"
+# With `-m`, files in the working directory could hide modules. With `-P`, a script could not import its neighbours.
+ABREAST = (sys.executable, "-c", _MAIN)
+
 
 @dataclass(frozen=True)
 class Command:

@@ -29,7 +29,8 @@ def _seconds(transport: Transport, device: torch.device, nbytes: int) -> float:
 
 def main(path: str, device_name: str, gradient_bytes: str) -> None:
     place, results = find_place(), {}
-    device, nbytes = choose_device(device_name, place.local_rank), min(max(int(gradient_bytes), 1 << 20), 64 << 20)
+    most = (64 if place.local_workers == place.workers else 8) << 20  # A network may be slow.
+    device, nbytes = choose_device(device_name, place.local_rank), min(max(int(gradient_bytes), 1 << 20), most)
     for choice in ("auto", "gloo"):
         transport = connect(place, choice, device)
         latency, whole = (_seconds(transport, device, size) for size in (64, nbytes // 64 * 64))
@@ -37,7 +38,8 @@ def main(path: str, device_name: str, gradient_bytes: str) -> None:
         transport.exchange("the end")
         transport.close()
     if place.rank == 0:
-        Path(path).write_text(json.dumps(results))
+        (draft := Path(f"{path}.draft")).write_text(json.dumps(results))
+        draft.replace(path)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """What a step would take on more workers, or with a network between them. None of this is measured.
 
-Each worker is taken to have cores or a GPU of its own, and on a network a host of its own.
+Each worker is taken to have cores or a GPU of its own, except at a count that was measured with fewer.
 """
 
 import math
@@ -20,49 +20,62 @@ _HIDDEN_SHARE_OF_BACKWARD = 0.5
 @dataclass(frozen=True)
 class Prediction:
     workers: int
+    hosts: int
     link_bits_per_second: float | None
-    """None on one host."""
+    """None for the links that were measured."""
     step_seconds: float
     communication_seconds: float
     samples_per_second: float
     efficiency: float
+    lacks: str | None
+    """cores or GPUs, if it rests on a measurement with too few."""
 
 
-def predict(study: Study, counts: Sequence[int], link_speeds: Sequence[float]) -> list[Prediction]:
-    """On one host for counts that were not measured with enough cores, and on each link for all."""
+def predict(study: Study, counts: Sequence[int], link_speeds: Sequence[float], per_host: int = 1) -> list[Prediction]:
+    """With the measured links for counts that were not measured with enough cores, and on each other link for all."""
     if not study.links or all(point.lacks for point in study.points):
         return []
     known = [point.workers for point in study.points if not point.lacks]
-    one_host = [_predict(study, workers, None) for workers in sorted({*counts} - {*known})]
-    linked = sorted({*counts, *study.design.workers} - {1})
-    return one_host + [_predict(study, workers, speed) for speed in link_speeds for workers in linked]
+    named = max(1, len(study.design.hosts))
+    larger = [_predict(study, workers, min(workers, named), None) for workers in sorted({*counts} - {*known})]
+    linked = [workers for workers in sorted({*counts, *study.design.workers}) if workers > per_host]
+    return larger + [_predict(study, n, math.ceil(n / per_host), speed) for speed in link_speeds for n in linked]
 
 
-def _predict(study: Study, workers: int, speed: float | None) -> Prediction:
+def _predict(study: Study, workers: int, hosts: int, speed: float | None) -> Prediction:
     base = next(point.typical for point in study.points if not point.lacks)
     batch = sum(base.samples) * (1 if study.scaling == "strong" else workers / base.workers)
     micro = study.facts.micro if study.scaling == "strong" else None
     load = min(batch, math.ceil(math.ceil(batch / micro) / workers) * micro) if micro else batch / workers
     fixed, each = _compute(study)
-    link = study.links["gloo" if speed or study.design.keep_gloo else "auto"]
+    compute, lacks = fixed + each * load, None
+    own = study.links["gloo" if study.design.keep_gloo else "auto"]
+    # Gloo by itself makes one ring of all workers. abreast sums within each host first.
+    ring = workers if study.design.keep_gloo or hosts == 1 else hosts
     if speed is None:
-        communication = _sum_seconds(study, workers, link)
+        communication = _sum_seconds(study, ring, own)
         # What the script's sums took beyond that, as in DDP's own bookkeeping, is taken to stay.
         largest = [point.typical for point in study.points if not point.lacks][-1]
         measured = float(largest.ranks[:, COMMUNICATION].mean())
-        communication += max(0.0, measured - _sum_seconds(study, largest.workers, link))
+        communication += max(0.0, measured - _sum_seconds(study, min(ring, largest.workers), own))
     else:
+        link = study.links["gloo"]
         link = link._replace(bytes_per_second=min(speed / 8 * _PAYLOAD, link.bytes_per_second))
+        within = 0.0 if study.design.hosts else _sum_seconds(study, math.ceil(workers / hosts), own)
+        if same := next((point for point in study.points if point.workers == workers and not study.design.hosts), None):
+            base, lacks, within = same.typical, same.lacks, float(same.typical.ranks[:, COMMUNICATION].mean())
+            compute = base.step_seconds - within
         hidden = base.mean_seconds("backward", last_only=True) * _HIDDEN_SHARE_OF_BACKWARD
-        communication = _sum_seconds(study, workers, link, hidden)
-    step = fixed + each * load + communication
-    return Prediction(workers, speed, step, communication, batch / step, study.efficiency(batch / step, workers))
+        communication = within + _sum_seconds(study, ring, link, hidden)
+    step = compute + communication
+    efficiency = study.efficiency(batch / step, workers)
+    return Prediction(workers, hosts, speed, step, communication, batch / step, efficiency, lacks)
 
 
-def _sum_seconds(study: Study, workers: int, link: Link, hidden: float = 0) -> float:
+def _sum_seconds(study: Study, members: int, link: Link, hidden: float = 0) -> float:
     """In a ring."""
-    transfer = study.facts.gradient_bytes * 2 * (workers - 1) / workers / link.bytes_per_second
-    return link.latency * (workers - 1) + max(0.0, transfer - hidden)
+    transfer = study.facts.gradient_bytes * 2 * (members - 1) / members / link.bytes_per_second
+    return link.latency * (members - 1) + max(0.0, transfer - hidden)
 
 
 def _compute(study: Study) -> tuple[float, float]:

@@ -25,6 +25,7 @@ def document(study: Study, predictions: Sequence[Prediction]) -> Document:
         "steps": study.steps,
         "warmup": design.warmup,
         "cores": cores.count(),
+        "hosts": list(design.hosts),
         "gradient_bytes": study.facts.gradient_bytes if measured else None,
         "points": [_point(study, point) for point in study.points],
         "failed": [{"workers": point.workers, "error": point.error} for point in study.failed],
@@ -50,6 +51,7 @@ def _point(study: Study, point: Point) -> Document:
         "peak_bytes": max(facts.peak_bytes for facts in trial.facts),
         "peak_device_bytes": max(facts.peak_device_bytes for facts in trial.facts),
         "slowest_rank": trial.slowest_rank,
+        "slowest_host": trial.facts[trial.slowest_rank].host,
         "lacks": point.lacks,
         "repeats": len(point.trials),
         "measured_steps": len(trial.steps),
@@ -80,7 +82,8 @@ def trace(study: Study) -> Document:
     events: list[Document] = []
     for point in study.points:
         steps, pid = point.typical.steps, point.workers
-        origin = min(step.began for step in steps[0])
+        hosts = [facts.host for facts in point.typical.facts]  # Each has a clock of its own.
+        origins = {host: min(s.began for s, own in zip(steps[0], hosts, strict=True) if own == host) for host in hosts}
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": f"workers: {pid}"}})
         for rank in range(pid):
             events.append({"ph": "M", "name": "thread_name", "pid": pid, "tid": rank, "args": {"name": f"rank {rank}"}})
@@ -88,7 +91,7 @@ def trace(study: Study) -> Document:
             for rank, (step, spans) in enumerate(zip(ranks, split_collectives(ranks), strict=True)):
                 # Whole microseconds, so that rounding never lets a span stick out of the one around it.
                 for name, *times in [("step", step.began, step.ended), *spans]:
-                    began, ended = (round((time - origin) * 1e6) for time in times)
+                    began, ended = (round((time - origins[hosts[rank]]) * 1e6) for time in times)
                     if ended > began:
                         events.append(
                             {"ph": "X", "name": name, "pid": pid, "tid": rank, "ts": began, "dur": ended - began}

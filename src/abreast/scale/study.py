@@ -3,6 +3,8 @@
 import contextlib
 import json
 import math
+import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -32,14 +34,32 @@ class Design:
     repeats: int = 3
     timeout: float = 600
     keep_gloo: bool = False
+    hosts: Sequence[str] = ()
+    """For ssh. With none, all workers run here."""
+    host_flags: Sequence[str] = ()
+
+    def placement(self, workers: int) -> list[str]:
+        """The flags that spread that many evenly over the hosts."""
+        if not (hosts := self.hosts[:workers]):
+            return ["-n", str(workers)]
+        counts = (len(range(at, workers, len(hosts))) for at in range(len(hosts)))
+        names = (re.sub(r"[^@]*:[^@]*$", r"[\g<0>]", host) for host in hosts)
+        return ["--hosts", ",".join(map("{}:{}".format, names, counts)), *self.host_flags]
 
     def command(self, workers: int) -> list[str]:
         if not self.is_recipe:
-            return ["run", "-n", str(workers), *["--keep-gloo"] * self.keep_gloo, "--", self.target, *self.arguments]
+            return [
+                "run",
+                *self.placement(workers),
+                *["--keep-gloo"] * self.keep_gloo,
+                "--",
+                self.target,
+                *self.arguments,
+            ]
         own = ["--epochs", "1000000"]  # The study ends it.
         if self.target == "convnet":  # Its batch size is a worker's, so it has its own ways to scale.
             own += ["--weak"] if self.weak else ["--together", str(self.workers[-1])]
-        return ["train", self.target, "-n", str(workers), *own, *self.arguments]
+        return ["train", self.target, *self.placement(workers), *own, *self.arguments]
 
     def batch_factor(self, workers: int) -> float:
         return workers / self.workers[0] if self.weak and not (self.is_recipe and self.target == "convnet") else 1
@@ -64,10 +84,12 @@ class Point:
     @property
     def lacks(self) -> str | None:
         """cores or GPUs, if its workers have to share those."""
-        facts = self.trials[0].facts[0]
-        if facts.device != "cpu" and self.workers > facts.devices:
-            return "GPUs"
-        return "cores" if self.workers * facts.threads > cores.count() else None
+        for facts in self.trials[0].facts:
+            if facts.device != "cpu" and (facts.neighbours or self.workers) > facts.devices:
+                return "GPUs"
+            if (facts.neighbours or self.workers) * facts.threads > (facts.cores or cores.count()):
+                return "cores"
+        return None
 
 
 class Link(NamedTuple):
@@ -83,7 +105,7 @@ class Study:
         self.steps = design.steps
         """Measured in each trial. The first one may decide it."""
         self.links: dict[str, Link] = {}
-        """On this host's fastest way, `auto`, and on `gloo`."""
+        """On the fastest way, `auto`, and on `gloo`: within this host, or between the first two that are named."""
         self._points = [Point(workers) for workers in design.workers]
 
     def run(self, tell: Callable[[str], None]) -> None:
@@ -100,7 +122,7 @@ class Study:
 
     def _try(self, point: Point) -> None:
         design = self.design
-        folder = Path(tempfile.mkdtemp(prefix="abreast-scale-"))
+        folder = self._new_folder()
         orders = Orders(folder, design.warmup, self.steps, design.batch_factor(point.workers))
         try:
             timelines = trials.timelines(design.command(point.workers), point.workers, orders, design.timeout)
@@ -115,12 +137,18 @@ class Study:
 
     def _measure_links(self) -> None:
         facts = self.facts
-        with tempfile.TemporaryDirectory(prefix="abreast-scale-", ignore_cleanup_errors=True) as folder:
-            path = Path(folder, "links.json")
-            command = ["run", "-n", "2", "-m", "abreast.scale.link", str(path), facts.device, str(facts.gradient_bytes)]
+        path = (folder := self._new_folder()) / "links.json"
+        command = ["run", *self.design.placement(2), "-m", "abreast.scale.link", str(path), facts.device]
+        try:
             with contextlib.suppress(trials.TrialError):  # There is no prediction then, and the output says so.
-                trials.run(command, {}, Path(folder), self.design.timeout, lambda: False)
+                trials.run([*command, str(facts.gradient_bytes)], {}, folder, self.design.timeout, lambda: False)
                 self.links = {name: Link(**link) for name, link in json.loads(path.read_text()).items()}
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _new_folder(self) -> Path:
+        """Hosts that share the user's files must also share the copies that are kept of them."""
+        return Path(tempfile.mkdtemp(prefix=".abreast-scale-", dir=os.getcwd() if self.design.hosts else None))
 
     @property
     def points(self) -> list[Point]:

@@ -67,7 +67,8 @@ def predictions(results: Document) -> Table:
     rows = [
         [
             link_name(one["link_bits_per_second"]),
-            str(one["workers"]),
+            _workers(one),
+            str(one["hosts"]),
             number(one["step_seconds"] * 1e3),
             f"{one['communication_seconds'] / one['step_seconds']:.0%}",
             number(one["samples_per_second"]),
@@ -76,12 +77,13 @@ def predictions(results: Document) -> Table:
         for one in results["predictions"]
     ]
     notes = [] if rows else ["There is none: it needs a point with enough cores, and two workers that can meet."]
-    return Table(["link", "workers", "ms/step", "communication", "samples/s", "efficiency"], rows, notes)
+    notes += sorted({f"* With too few {one['lacks']}, as measured." for one in results["predictions"] if one["lacks"]})
+    return Table(["link", "workers", "hosts", "ms/step", "communication", "samples/s", "efficiency"], rows, notes)
 
 
 def link_name(bits_per_second: float | None) -> str:
     if bits_per_second is None:
-        return "one host"
+        return "as measured"
     return f"{bits_per_second / 1e9:g} Gbit/s" if bits_per_second >= 1e9 else f"{bits_per_second / 1e6:g} Mbit/s"
 
 

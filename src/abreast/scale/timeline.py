@@ -61,6 +61,10 @@ class Facts:
     devices: int = 0
     """Accelerators of that kind on the host."""
     threads: int = 1
+    host: str = ""
+    cores: int | None = None
+    neighbours: int | None = None
+    """The workers on that host, itself included."""
     gradient_bytes: int = 0
     micro: int | None = None
     is_sharded: bool = False

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +9,8 @@ from pathlib import Path
 from abreast.errors import AbreastError
 from abreast.launch.adapters import OBSERVER
 from abreast.launch.guardian import kill_job
+from abreast.launch.hosts.ssh import MIRROR
+from abreast.launch.programs import ABREAST
 from abreast.scale.timeline import VARIABLE, Orders, Timeline
 
 _REPORT_LINES = 40
@@ -43,8 +44,8 @@ def run(
 ) -> None:
     """`abreast ARGUMENTS`, until it ends or `is_done`. Every worker has one thread, at any count, unless told."""
     log, deadline = folder / "errors", time.monotonic() + timeout
-    environment = {"OMP_NUM_THREADS": "1", **os.environ, **variables}
-    command = [sys.executable, "-P", "-m", "abreast", *arguments]
+    environment = {"OMP_NUM_THREADS": "1", **os.environ, **variables, MIRROR: str(folder)}
+    command = [*ABREAST, *arguments]
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
     with log.open("wb") as errors, subprocess.Popen(command, env=environment, stderr=errors, **streams) as job:  # type: ignore[call-overload]
         try:

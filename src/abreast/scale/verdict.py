@@ -37,8 +37,8 @@ def verdict(study: Study) -> list[Finding]:
     if not findings:
         findings.append(_of_compute(study, roomy[-1]))
     if crowded := next((point for point in study.points if point.lacks), None):
-        count = cores.count() if crowded.lacks == "cores" else study.facts.devices
-        evidence = f"From {plural(crowded.workers, 'worker')} on, they share this host's {count} {crowded.lacks}."
+        count = (study.facts.cores or cores.count()) if crowded.lacks == "cores" else study.facts.devices
+        evidence = f"From {plural(crowded.workers, 'worker')} on, they share a host's {count} {crowded.lacks}."
         findings.append(Finding("cores", 0, evidence, f"Start no more workers than there are {crowded.lacks}."))
     return findings
 
@@ -59,7 +59,14 @@ def _of_point(study: Study, point: Point) -> Iterator[Finding]:
         evidence = f"Communication takes {shares[COMMUNICATION]:.0%} of a step {on}"
         size = f", for {facts.gradient_bytes / 1e6:.3g} MB of gradients." if facts.gradient_bytes else "."
         remedy = "Raise the batch size, so that more compute comes with each sum"
-        remedy += ", or leave out --keep-gloo." if study.design.keep_gloo else "."
+        if study.design.keep_gloo:
+            remedy += ", or leave out --keep-gloo."
+        elif study.design.hosts:
+            remedy += (
+                f", or use {'a communication hook of DDP' if facts.is_stock else _option(study, 'compress=powersgd')}."
+            )
+        else:
+            remedy += "."
         yield Finding("communication", shares[COMMUNICATION], evidence + size, remedy)
     optimizer = trial.mean_seconds("optimizer") / trial.step_seconds
     if optimizer > 2 * _NOTABLE and point.workers > 1 and not facts.is_sharded:
@@ -86,7 +93,8 @@ def _of_waiting(study: Study, point: Point) -> Iterator[Finding]:
             yield Finding("uneven-shares", share, evidence, remedy if micro else "Give each rank equally many.")
             return
         in_data = trial.ranks[rank, DATA] - others[DATA] > lead / 2
-        evidence = f"Rank {rank} is slow: {on}, the others wait {duration(lead)} for it in a step ({share:.0%})"
+        where = f", on {trial.facts[rank].host}," * bool(study.design.hosts)
+        evidence = f"Rank {rank}{where} is slow: {on}, the others wait {duration(lead)} for it in a step ({share:.0%})"
         cause = "its disk and its share of the data" if in_data else "code that only it runs, and what shares its core"
         yield Finding(
             "slow-rank", share, f"{evidence}, as it {'loads' if in_data else 'computes'}.", f"Look at {cause}."
@@ -129,4 +137,4 @@ def _data_remedy(study: Study) -> str:
 def _option(study: Study, argument: str) -> str:
     """As a recipe's flag, if that is what was studied."""
     flag = "--" + argument.replace("_", "-").removesuffix("=True").replace("=", " ")
-    return flag if study.design.is_recipe else argument
+    return flag if study.design.is_recipe else argument.replace("=powersgd", '="powersgd" with exact=False')

@@ -1,6 +1,7 @@
 """The interface that every transport has, and the agreements built on it."""
 
 import json
+import math
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -43,8 +44,11 @@ class Transport(ABC):
     """The ranks that share memory, if a network lies between some workers. Nothing from it is unpickled."""
     sends_gradients = False
     """Whether they travel as messages, so that compression saves time. If so, it has `all_reduce`."""
-    overlaps = False
-    """Whether sums mostly wait for a network, so that computing meanwhile saves time. If so, it has `reduce_later`."""
+    overlap_cost = math.inf
+    """The seconds of backward pass for each byte of gradient from which on `reduce_later` saves more than it copies.
+
+    It is finite where sums mostly wait for a network.
+    """
 
     @abstractmethod
     def gather(self, message: bytes) -> list[bytes]:

@@ -23,6 +23,7 @@ from abreast.transport.farewells import Farewells
 PATIENCE = timedelta(days=7)
 
 _SHORT_MESSAGE = 1024
+_OVERLAP_COST = 0.7e-9
 _PIECE_BYTES = 8 << 20
 LAST_SUMS_SECONDS = 60
 
@@ -77,10 +78,10 @@ class Distributed(Transport):
         self._messages = gloo_group(dist.PrefixStore("gloo", store), rank, workers, reach.address)
         self._sums = self._messages
         self._engine_device = torch.device("cpu")
-        # On one host, Gloo's sums need the very cores that compute.
-        self.overlaps = engine == "gloo" and reach.crosses_hosts
         self._background: Background | None = None
-        if self.overlaps:  # Messages pass while sums are under way.
+        if engine == "gloo" and reach.crosses_hosts:  # On one host, Gloo's sums need the very cores that compute.
+            self.overlap_cost = _OVERLAP_COST
+            # Messages pass while sums are under way.
             self._sums = gloo_group(dist.PrefixStore("sums", store), rank, workers, reach.address)
         if engine == "nccl":
             options = dist.ProcessGroupNCCL.Options()

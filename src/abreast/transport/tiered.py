@@ -91,7 +91,8 @@ class Tiered(Transport):
     """A host sends only the sums of its largest subtrees, which with a power of two of workers is one."""
 
     name = "shm+gloo"
-    sends_gradients = overlaps = True
+    sends_gradients = True
+    overlap_cost = 2.5e-9
 
     def __init__(self, store: dist.Store, rank: int, hosts: Hosts, crowd: int, reach: Reach) -> None:
         self.rank, self.workers, self.hosts = rank, sum(map(len, hosts)), hosts

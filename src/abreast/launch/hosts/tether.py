@@ -19,6 +19,7 @@ from typing import Any
 from abreast.errors import notify
 from abreast.launch import keeping
 from abreast.launch.guardian import kill_job
+from abreast.launch.programs import ABREAST
 
 MARK = b"\x1eabreast "
 """Begins a line that is for the other end, and not the job's output."""
@@ -51,7 +52,7 @@ def main() -> None:
     if mirror is not None:
         mirror.mkdir(mode=0o700)
     command, environment = (
-        [sys.executable, "-P", "-m", "abreast", *order["arguments"]],
+        [*ABREAST, *order["arguments"]],
         os.environ | order["environment"],
     )
     job = subprocess.Popen(

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from abreast import cores, network
+from abreast.scale.probe.clock import Clock
 from abreast.scale.timeline import Orders, Step, Timeline
 
 _SECONDS, _FEWEST_STEPS, _MOST_STEPS = 3.0, 3, 2000
@@ -26,6 +28,7 @@ class Recorder:
         self._pid, self._thread = os.getpid(), threading.get_ident()
         self._open: set[str] = set()
         self._device = torch.device("cpu")
+        self._clock = Clock()
         self._is_done = False
 
     @property
@@ -33,10 +36,7 @@ class Recorder:
         return bool(self._timeline.steps)
 
     def now(self) -> float:
-        """Once an accelerator has done all that it was given."""
-        if self._device.type != "cpu" and os.getpid() == self._pid:
-            torch.accelerator.synchronize(self._device)
-        return time.perf_counter()
+        return self._clock.now() if os.getpid() == self._pid else time.perf_counter()
 
     def note(self, kind: str, began: float) -> None:
         if not self._is_done:
@@ -63,6 +63,8 @@ class Recorder:
         trained = {parameter for parameter in parameters if parameter.requires_grad}
         self.facts.gradient_bytes = max(self.facts.gradient_bytes, sum(p.numel() * p.itemsize for p in trained))
         self._device = next((p.device for p in trained if p.device.type != "cpu"), self._device)
+        if self._device.type != "cpu":
+            self._clock.follow(functools.partial(torch.Event, self._device, enable_timing=True))
 
     def begin_anew(self) -> None:
         self._timeline.steps.clear()
@@ -90,7 +92,11 @@ class Recorder:
             return
         self._is_done, facts = True, self.facts
         facts.peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << (0 if sys.platform == "darwin" else 10)
-        facts.device = self._device.type
+        facts.device, facts.host, facts.cores = self._device.type, network.host_name(), cores.count()
+        facts.neighbours = int(os.environ["LOCAL_WORLD_SIZE"])
+        for step in self._timeline.steps:
+            step.began, step.ended = self._clock.read(step.began), self._clock.read(step.ended)
+            step.spans = [(kind, self._clock.read(began), self._clock.read(ended)) for kind, began, ended in step.spans]
         if facts.device != "cpu":
             module = torch.get_device_module(self._device)
             facts.devices = module.device_count()
