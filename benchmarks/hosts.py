@@ -114,9 +114,8 @@ def compare_accuracy(hosts, arguments, folder):
             hosts, "train", "mnist", "-n", arguments.workers, *flags, *["--compress", compress] * (compress != "none")
         )
         summary = json.loads((folder / compress / "summary.json").read_text())
-        print(
-            f"compression {compress}: accuracy {summary['metrics']['accuracy']:.2%}, weights {summary['weights_sha256'][:16]}"
-        )
+        accuracy, weights = summary["metrics"]["accuracy"], summary["weights_sha256"][:16]
+        print(f"compression {compress}: accuracy {accuracy:.2%}, weights {weights}")
 
 
 def main(arguments):

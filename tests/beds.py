@@ -16,7 +16,7 @@ TRAINING = """
 
     def train():
         with abreast.start("run", save_every=2) as run:
-            model = nn.Sequential(nn.Linear(8, 600), nn.BatchNorm1d(600), nn.Dropout(), nn.Linear(600, 600), nn.Linear(600, 8))
+            model = nn.Sequential(nn.Linear(8, 600), nn.BatchNorm1d(600), nn.Dropout(), nn.Linear(600, 8))
             run.attach(model=model, optimizer=(optimizer := torch.optim.Adam(model.parameters())))
             for batch in run.batches(torch.randn(99, 8), size=28, micro=4, steps=14):
                 if str(batch.step) in sys.argv[1:] and run.rank == 0:

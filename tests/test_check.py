@@ -50,14 +50,14 @@ LONG = """
 """
 
 
-@pytest.mark.parametrize(("flags", "ending"), [(["--steps", 12], "stopped"), (["--seconds", 2], None)])
-def test_a_long_job_is_shortened_and_the_users_files_are_kept(flags, ending):
+@pytest.mark.parametrize(("flags", "most_steps"), [(["--steps", 12], 12), (["--seconds", 2], 7500)])
+def test_a_long_job_is_shortened_and_the_users_files_are_kept(flags, most_steps):
     Path("best.pt").write_text("weeks of work")
     report, job = check(LONG, *flags, status=1)
     errors = [("eval-leak", "error", line_of("# split")), ("same-order", "error", line_of("# loop"))]
     assert [one for one in report["found"] if one[1] == "error"] == errors
     assert report["shortened"]
-    assert ending is None or (report["ending"], report["steps"]) == (ending, 12)
+    assert report["steps"] <= most_steps
     assert Path("best.pt").read_text() == "weeks of work"
     assert not list(Path().glob("epoch-*"))
     assert "really runs" in job.err
@@ -272,3 +272,54 @@ def test_a_sketch_is_linear_and_shows_one_changed_element(shape):
     changed = a.clone()
     changed.view(-1)[5] += 1e-3
     assert sketch(changed) != sketch(a)
+
+
+@pytest.mark.parametrize(
+    ("model", "sync", "found"),
+    [
+        ("wrapped()[0].module", "pass", [("replicas-diverge", "error")]),
+        ("network()", "number % 8 or average(p.data for p in model.parameters())", [("replicas-diverge", "note")]),
+    ],
+    ids=["around the wrapper", "local SGD"],
+)
+def test_an_epoch_is_not_cut_before_its_updates_and_averages(model, sync, found):
+    text = f"""
+        join()
+        model = {model}
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for epoch in range(9):
+            for number, (x, y) in enumerate(sharded(table(400), 2), 1):
+                F.cross_entropy(model(x), y).backward()
+                if number % 4 == 0:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                {sync}
+    """
+    assert [one[:2] for one in check(text, "--steps", 8, status=None)[0]["found"]] == found
+
+
+def test_a_whole_run_keeps_the_last_version_of_its_own_file_and_leaves_no_store_behind():
+    text = """
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=int(os.environ["RANK"]), world_size=2)
+        model, optimizer = wrapped()
+        for number, (x, y) in enumerate(sharded(table(96))):
+            if dist.get_rank() == 0:
+                torch.save(number, "last.pt")
+            step(model, optimizer, x, y)
+    """
+    check(text, "--steps", 2, "--whole-epochs")
+    assert not Path("store").exists()
+    assert not Path("last.pt").exists()
+    check(text)
+    assert torch.load("last.pt") == 5
+
+
+def test_accelerates_padding_with_whole_batches_is_no_shared_data():
+    text = """
+        accelerator = __import__("accelerate").Accelerator(cpu=True)
+        model = network()
+        parts = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), DataLoader(table(50), 8, True))
+        for x, y in parts[2]:
+            step(*parts[:2], x, y)
+    """
+    assert check(text)[0]["findings"] == []

@@ -54,10 +54,8 @@ def test_hosts_give_the_bits_of_one_worker_and_listen_no_wider_than_they_must(be
     for host in (bed.a, bed.b):
         assert {line.split()[3].rpartition(":")[0] for line in host.call("ss", "-Hltn").splitlines()} == {host.address}
     Path("go-5").touch()
-    assert [job.finish().err for job in jobs] == [
-        f"abreast: the job runs on a ({'rank 0' if workers[0] == 1 else 'ranks 0-1'}), b (ranks {workers[0]}-{workers[0] + 1})\n",
-        "",
-    ]
+    hosts = "a (ranks 0-1), b (ranks 2-3)" if workers[0] == 2 else "a (rank 0), b (ranks 1-2)"
+    assert [job.finish().err for job in jobs] == [f"abreast: the job runs on {hosts}\n", ""]
     assert weights() == alone()
     assert json.loads(Path("run/summary.json").read_text())["transport"] == "shm+gloo"
     assert document("run")["attempts"][0]["hosts"] == ["a"] * workers[0] + ["b"] * 2
@@ -181,7 +179,8 @@ def test_hosts_with_other_versions_are_refused(bed):
 
 def test_one_command_starts_all_hosts_over_ssh_and_cleans_up(bed):
     script("", "neighbour.py")
-    text = "import neighbour, os, sys, time\nprint(os.environ['ABREAST_HOST'], sys.argv[1:], os.environ['KEY'])\ntime.sleep(600)"
+    text = "import neighbour, os, sys, time\nprint(os.environ['ABREAST_HOST'], sys.argv[1:], os.environ['KEY'])"
+    text += "\ntime.sleep(600)"
     hostile = ["a b", "$(touch pwned)", "'; touch pwned; '", "\N{SNOWMAN}\n"]
     Path("hosts").write_bytes(b"\xef\xbb\xbf# The cluster\r\na\r\nb slots=2  # More\r\n")
     with available(ssh.servers([bed.a, bed.b])) as command:

@@ -70,7 +70,8 @@ def test_ray_train(hosts):
             sys.argv[1:] = []
             __import__("train").train()
         scaling, files = ray.train.ScalingConfig(num_workers=2), ray.train.RunConfig(storage_path=os.getcwd())
-        ray.train.torch.TorchTrainer(work, train_loop_config={"folder": os.getcwd()}, scaling_config=scaling, run_config=files).fit()
+        config = {"folder": os.getcwd()}
+        ray.train.torch.TorchTrainer(work, train_loop_config=config, scaling_config=scaling, run_config=files).fit()
     """
     script(TRAINING)
     with available(ray.head(hosts[0])) as within:

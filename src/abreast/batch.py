@@ -231,7 +231,7 @@ class _Pass:
             used |= int(mask, 16)
         total = math.fsum(chain(*samples, *tokens))  # Exact, so in any order.
         scale = 1 / (total * self._unit) if total else 0.0
-        spoilt, is_long = map(any, zip(*overlaps, strict=True))
+        spoilt, is_long = any(own[0] for own in overlaps), all(own[1] for own in overlaps)
         finite = self._gradients.finish(used, int(earliers[0], 16), scale, spoilt=spoilt, is_long=is_long)
         finite = context.guard.note_gradient(
             step, context.slots.parameters, known_finite=finite, is_scaled=self._is_scaled

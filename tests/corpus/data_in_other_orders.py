@@ -21,7 +21,7 @@ model, optimizer = wrapped()
 data = Noisy()
 sampler = DistributedSampler(data)
 loader = DataLoader(data, 8, shuffle=True)  # here
-sampler.set_epoch(0)
+
 for x, y in loader:
     step(model, optimizer, x, y)
     prove(rows=numbers(x))

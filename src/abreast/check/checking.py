@@ -27,7 +27,6 @@ from abreast.check.rehearsal import Rehearsal, Wishes
 from abreast.errors import notify
 from abreast.report.wording import plural
 
-_SPLITS = (data.OWN_SPLITS, data.OWN_SHUFFLES)
 _LIBRARY_KINDS = ("replicas-diverge", "collective-mismatch", "write-race", "stale-optimizer")
 _OF_TRAINING = (replicas, data, order, evaluation, randomness, gradients, optimizers)
 _NEEDS_A_GPU = re.compile(r"cuda|nccl|nvidia|no gpu|accelerator", re.IGNORECASE)
@@ -103,19 +102,11 @@ def _verdicts(wishes: Wishes, evidence: Evidence, single: Evidence | None) -> It
 
 
 def _one_for_each_cause(findings: list[Finding]) -> list[Finding]:
-    kinds, causes = {finding.kind for finding in findings}, {finding.cause for finding in findings}
     errors = {finding.kind for finding in findings if finding.level == "error"}
-    kept = [
-        finding
-        for finding in dict.fromkeys(replace(finding, ranks=tuple(finding.ranks)) for finding in findings)
-        if not (finding.kind == "same-data" and finding.cause in _SPLITS and "eval-leak" in kinds)
-        and not (finding.kind == "same-randomness" and data.SAME_SEED in causes)
-        # Calls that have paired up wrongly, and gradients that were never averaged, leave more traces.
-        and not (
-            finding.kind in ("uneven-weighting", "gradient-scale")
-            and errors & {"replicas-diverge", "collective-mismatch"}
-        )
-    ]
+    distinct = dict.fromkeys(replace(finding, ranks=tuple(finding.ranks)) for finding in findings)
+    kept = [finding for finding in distinct if errors.isdisjoint(finding.follows)]
+    if any(finding.cause == data.SAME_SEED for finding in kept):
+        kept = [finding for finding in kept if finding.kind != randomness.KIND]
     return sorted(kept, key=lambda finding: (LEVELS.index(finding.level), finding.site or ("", 0)))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from abreast.check.records import Backward, Closed, Fetched, Ids, Input, Opened, Site
+from abreast.check.records import Backward, Closed, Draw, Fetched, Ids, Input, Opened, Site
 
 _MOST_EPOCHS, _MOST_STEPS = 2000, 400
 _MOST_ROWS = 300_000
@@ -75,14 +75,19 @@ class Diet:
         self.trained: dict[tuple[Site, str], list[Ids]] = defaultdict(list)
         self.evaluated: dict[tuple[Site, str], list[Ids]] = defaultdict(list)
         """Rows of inputs, by the line and the module that they went to."""
+        self.draws: list[Draw] = []
+        """Those outside of loading that led to a backward pass, unlike a shuffle or an evaluation's."""
+        self._draws: list[Draw] = []
         self._fetched: dict[int, list[Fetched]] = defaultdict(list)
         self._inputs: list[Input] = []
         self._fed: Counter[str] = Counter()
         self._backwards = 0
         self._has_computed = False
 
-    def take(self, record: Opened | Fetched | Closed | Input | Backward) -> None:
-        if isinstance(record, Input):
+    def take(self, record: Opened | Fetched | Closed | Input | Backward | Draw) -> None:
+        if isinstance(record, Draw):
+            self._draws.append(record)
+        elif isinstance(record, Input):
             self._has_computed = True
             self._inputs.append(record)
         elif isinstance(record, Backward):
@@ -90,7 +95,9 @@ class Diet:
             self._backwards += 1
             self.passes += 1
             self._sort_inputs(trains=True)
+            self.draws, self._draws = self.draws + self._draws, []
         else:
+            self._draws = []
             if self._has_computed or not isinstance(record, Fetched):
                 self.settle()
             self._take_from_loader(record)
@@ -115,7 +122,7 @@ class Diet:
         learning = [one for one in learning if one.in_training_mode] or learning[-1:]
         for one in self._inputs:
             is_trained = any(one is other for other in learning)
-            self._fed[one.module] += one.count * is_trained
+            self._fed[one.module] = max(self._fed[one.module], one.count * is_trained)
             if one.rows is not None:
                 (self.trained if is_trained else self.evaluated)[one.site, one.module].append(one.rows)
         if learning and len(self.steps) < _MOST_STEPS:
@@ -132,7 +139,7 @@ class Diet:
                 epoch.loaded += batch.count
                 if any(batch is kept for kept in epoch.batches[-len(fetched) :]):
                     epoch.trained.append(batch)
-            epoch.fed += max(self._fed.values(), default=0)
+            epoch.fed += max(self._fed.values(), default=0) * min(len(fetched), self._backwards)
         self._fetched.clear()
         self._fed.clear()
         self._backwards, self._has_computed = 0, False

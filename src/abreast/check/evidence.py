@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from abreast.check import records
 from abreast.check.epochs import Diet
-from abreast.check.records import Backward, Bits, Call, Closed, Fetched, Input, LoaderOf, Member, Opened, Round
+from abreast.check.records import Backward, Bits, Call, Closed, Draw, Fetched, Input, LoaderOf, Member, Opened, Round
 
 R = TypeVar("R")
 
@@ -27,13 +27,16 @@ class Trace:
         self._records: dict[type, list[Any]] = defaultdict(list)
         self.has_bits = False
         for record in records.read(events):
-            if isinstance(record, Opened | Fetched | Closed | Input | Backward):
+            if isinstance(record, Opened | Fetched | Closed | Input | Backward) or (
+                isinstance(record, Draw) and record.where != "fetch"
+            ):
                 self.diet.take(record)
             elif isinstance(record, Bits):
                 self.has_bits = True
             else:
                 self._records[type(record)][_MOST_OF_A_KIND:] = [record]
         self.diet.settle()
+        self._records[Draw] += self.diet.draws
 
     def all(self, kind: type[R]) -> list[R]:
         return self._records[kind]
@@ -65,7 +68,7 @@ class Evidence:
         candidates: dict[int, list[Trace]] = defaultdict(list)
         for trace in self.processes:
             if (owners := trace.all(LoaderOf)) and (owner := by_process.get(owners[0].process)):
-                owner.all(records.Draw).extend(trace.all(records.Draw))
+                owner.all(Draw).extend(trace.all(Draw))
             elif members := trace.all(Member):
                 candidates[members[-1].rank].append(trace)
         # A script that starts its own workers has the launcher's rank too, and may start them more than once.

@@ -26,6 +26,8 @@ class Finding:
     cause: str
     fix: str
     """A line of code, or none where nothing is wrong."""
+    follows: tuple[str, ...] = ()
+    """The kinds of error of which this would be a mere consequence."""
 
 
 class Checked(NamedTuple):

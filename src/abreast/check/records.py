@@ -99,6 +99,8 @@ class Input:
     learns: bool
     """With gradients enabled."""
     in_training_mode: bool
+    is_a_part: bool
+    """Of a larger tensor."""
 
 
 @dataclass
@@ -202,7 +204,26 @@ class SamplerMade:
 @dataclass
 class EpochSet:
     site: Site
-    epoch: object
+    sampler: Site
+    epoch: str
+    passes: int
+    """How many had begun over any loader."""
+
+
+@dataclass
+class Shuffled:
+    """A DistributedSampler gives its order to something other than a DataLoader."""
+
+    site: Site
+    seed: int
+    steps: int
+
+
+@dataclass
+class Scratch:
+    """A file that a job removes when it ends, unless it is killed."""
+
+    path: str
 
 
 @dataclass
@@ -223,6 +244,8 @@ class Opened:
     subset_made: Site
     reshuffles: bool
     """It is a stream with a set_epoch method of the user's."""
+    optimizers: int
+    """How many have been made. A new one may begin another training."""
 
 
 @dataclass
@@ -256,7 +279,7 @@ class Draw:
     generator: str
     states: tuple[int, int]
     """Digests, before and after."""
-    what: Literal["dropout", "choice", "noise", "shaped noise"]
+    what: Literal["dropout", "choice", "noise"]
     where: Literal["fetch", "forward", "loop"]
     loader_pass: int | None
 

@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 
 from abreast.check.evidence import Ending, Evidence
 from abreast.check.orders import VARIABLE, Orders
-from abreast.check.records import RunStarted
+from abreast.check.records import RunStarted, Scratch
 from abreast.launch import guardian, job, keeping
 from abreast.launch.adapters import OBSERVER
 from abreast.launch.programs import PlacedScript, Script
@@ -90,6 +90,8 @@ def finish(launcher: int, orders: Orders, timeout: float) -> Rehearsal:
         is_whole = ending.status == 0 and not evidence.was_shortened and not runs
     finally:
         files = keeping.restore(orders.folder, keep_new=is_whole)
+    for scratch in evidence.everyones(Scratch):
+        Path(scratch.path).unlink(missing_ok=True)
     for folder in {Path(run.new_folder) for run in runs if run.new_folder}:
         shutil.rmtree(folder, ignore_errors=True)
         files.removed[:] = [folder, *(path for path in files.removed if not path.is_relative_to(folder.resolve()))]

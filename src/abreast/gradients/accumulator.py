@@ -173,7 +173,8 @@ class Accumulator:
         if self._overlap is not None:
             self._overlap.send_the_rest(self._stack)
         earlier = sum(1 << index for index, p in enumerate(self._slots.parameters) if p.grad is not None)
-        is_long = self._is_warm and self._backward_seconds > self._slots.first.nbytes * self._transport.overlap_cost
+        least = self._slots.first.nbytes * self._transport.overlap_cost
+        is_long = self._is_warm and (self._backward_seconds > least or not self._stack)
         return used, earlier, self._overlap is not None and self._overlap.is_spoilt, is_long
 
     def finish(self, used: int, earlier: int, scale: float, *, spoilt: bool, is_long: bool) -> bool:

@@ -57,8 +57,10 @@ class Keeper:
         before_native_saves(lambda path: self._opens(path, "w", os.O_TRUNC))
 
     def _opens(self, path: Any, _mode: object, flags: int) -> None:
-        if flags & (os.O_TRUNC | os.O_EXCL) and isinstance(path, str | bytes | os.PathLike):
-            self._keep(os.path.realpath(os.fsdecode(path)))
+        if flags & (os.O_TRUNC | os.O_CREAT) and isinstance(path, str | bytes | os.PathLike):
+            path = os.path.realpath(os.fsdecode(path))
+            if flags & (os.O_TRUNC | os.O_EXCL) or not os.path.lexists(path):
+                self._keep(path)
 
     def _removes(self, path: Any, folder: int | None) -> None:
         if folder in (None, -1):  # Else it is part of an rmtree, which has been seen as a whole.
@@ -92,10 +94,14 @@ class Keeper:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if entry.with_suffix(".name").exists():
                     return
-                if os.path.islink(path) or os.path.isfile(path):
-                    shutil.copy2(path, entry.with_suffix(".copy"), follow_symlinks=False)
-                elif os.path.lexists(path) or not self._is_training():
+                is_new = entry.with_suffix(".new").exists() or not os.path.lexists(path)
+                if is_new and not self._is_training():  # Such as a download, which stays unless training rewrites it.
+                    entry.with_suffix(".new").touch()
                     return
+                if not is_new:
+                    if not os.path.islink(path) and not os.path.isfile(path):
+                        return
+                    shutil.copy2(path, entry.with_suffix(".copy"), follow_symlinks=False)
                 entry.with_suffix(".draft").write_bytes(os.fsencode(path))
                 entry.with_suffix(".draft").replace(entry.with_suffix(".name"))
         finally:

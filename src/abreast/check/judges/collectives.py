@@ -1,5 +1,6 @@
 """collective-mismatch: ranks that do not make the same collectives."""
 
+import ast
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -97,7 +98,7 @@ def _of_skips(epochs: Mapping[int, Epoch], number: int) -> Finding | None:
     words = f"In epoch {number}, the batches without a backward pass are {counts}."
     cause = "A rank skips a batch by itself, and with it an all-reduce that the others make."
     fix = "dist.all_reduce(skip, dist.ReduceOp.MAX)  # then every rank skips, or none"
-    site = source.line_that_skips(next(iter(epochs.values())).opened.site)
+    site = source.test_before(loop := next(iter(epochs.values())).opened.site, ast.Continue) or loop
     return Finding(KIND, "error", list(epochs), site, words, cause, fix)
 
 
@@ -111,12 +112,25 @@ def _mismatch(sides: Mapping[int, Call | None]) -> Finding:
     texts = {rank: f"{call.text} at {at(call.site)}" if call else LEAVING for rank, call in sides.items()}
     words = f"The ranks' calls do not pair up: {_sides(texts)}."
     site: Site = calls[0].site
+    is_one_operation = len(calls) == len(sides) and len({call.text.partition("(")[0] for call in calls}) == 1
+    lone = [call for call in calls if not call.by_ddp and source.depends_on_the_rank(call.site)]
     if forward := next((call for call in calls if "forward" in call.text), None):
         site, cause = forward.site, "Only some ranks call the wrapped model, whose forward pass broadcasts its buffers."
         fix = "output = model.module(inputs)  # where one rank evaluates alone"
-    elif summing := next((call for call in calls if call.by_ddp and call.on), None):
+    elif lone and not is_one_operation:
+        site, cause = (
+            lone[0].site,
+            "Only some ranks come to this line, and the others make another operation meanwhile.",
+        )
+        fix = f"{source.code_at(site)}  # on every rank, outside the test of the rank"
+    elif (summing := next((call for call in calls if call.by_ddp and call.on), None)) and (
+        leaves := source.test_before(summing.site, ast.Break)
+    ):
+        site, cause = leaves, "One rank leaves the loop by itself, and the others go on."
+        fix = "dist.all_reduce(stop, dist.ReduceOp.MAX)  # then every rank stops, or none"
+    elif summing:
         site, cause, fix = summing.site, "Some ranks make more backward passes: uneven batch counts, or a skip.", _JOIN
-    elif len(calls) == len(sides) and len({call.text.partition("(")[0] for call in calls}) == 1:
+    elif is_one_operation:
         cause = f"The ranks pass another {_what_differs(calls)}."
         fix = "dist.all_reduce(tensor.to(torch.float32), dist.ReduceOp.SUM)  # one shape, dtype and op on every rank"
         fix = "dist.all_gather_object(parts, tensor)  # it takes any shapes" if "gather" in calls[0].text else fix

@@ -8,13 +8,14 @@ from abreast.check.epochs import Epoch, joined
 from abreast.check.evidence import Evidence
 from abreast.check.findings import Checked, Finding, Level, Unchecked, Verdict, at
 from abreast.check.judges import distances, rows
-from abreast.check.records import Draw, Ids, Input, SamplerMade, Site
+from abreast.check.records import Draw, Input, SamplerMade, Site
 from abreast.errors import name_ranks
 from abreast.report.wording import plural
 
 KIND = "same-data"
 OWN_SPLITS = "Each rank draws its own split of the data."
 OWN_SHUFFLES = "Each rank shuffles the data in its own way, and then takes its part."
+_SHARE = "share rows in an epoch, so others are left out"
 SAME_SEED = "The batches are drawn at random, and every rank has the same seed."
 
 Groups = Mapping[int, Sequence[Epoch]]
@@ -68,7 +69,8 @@ def _of_loader(evidence: Evidence, groups: Groups) -> Finding | None:
         return None
     pair, (level, words) = next(iter(found.items()))
     ranks = sorted({rank for both in found for rank in both})
-    return Finding(KIND, level, ranks, *_with_cause(evidence, groups, pair, f"Ranks {pair[0]} and {pair[1]} {words}"))
+    site, words, cause, fix = _with_cause(evidence, groups, pair, f"Ranks {pair[0]} and {pair[1]} {words}")
+    return Finding(KIND, level, ranks, site, words, cause, fix, ("eval-leak",) * (_SHARE in words))
 
 
 def _batch_digests(epochs: Sequence[Epoch]) -> list[int]:
@@ -89,20 +91,29 @@ def _overlap(groups: Groups, one: int, other: int, *, draws: bool) -> tuple[Leve
     has_equal_batches = len(set(first)) > 1 and equal >= 0.9 * min(len(first), len(second))
     if has_equal_batches or (fewest > len(groups) and not rows.repeats(a) and (a[:fewest] == b[:fewest]).all()):
         return "error", f"train on the same rows in the same order{count}"
-    if (epoch.opened.sampler and epoch.opened.sampler.replaces) or not _is_more_than_chance(a, b, len(groups)):
+    if epoch.opened.sampler and epoch.opened.sampler.replaces:
         return None
-    if common == len(a) == len(b) or (by_index and _reads_everything(epoch)):
+    # Duplicates in the data, and sampling with replacement, also repeat rows within a rank.
+    chance = 3 * (rows.repeats(a) + rows.repeats(b))
+    if common > max(chance, len(groups)) and (common == len(a) == len(b) or (by_index and _reads_everything(epoch))):
         return "warning", f"each train on all rows in an epoch, in different orders{count}"
-    return (
-        ("error", f"share rows in an epoch, so others are left out{count}")
-        if by_index or common > fewest / 10
-        else None
-    )
-
-
-def _is_more_than_chance(a: Ids, b: Ids, workers: int) -> bool:
-    """Duplicates in the data, and sampling with replacement, also repeat rows within a rank."""
-    return rows.shared(a, b) >= workers + 1 + 3 * (rows.repeats(a) + rows.repeats(b))
+    if (
+        by_index
+        and all(own[0].is_whole for own in groups.values())
+        and epoch.opened.sampler
+        and epoch.opened.sampler.facts
+    ):
+        drawn = joined([own[0].indices() for own in groups.values()])
+        # A sampler that only pads, even with whole batches, leaves nothing out.
+        is_fault = (
+            common > chance
+            and len(drawn) - rows.repeats(drawn) < min(len(drawn), epoch.opened.length or 0)
+            and rows.repeats(drawn) >= len(groups)
+        )
+    else:
+        padding = len(groups) * (epoch.batches[0].count if epoch.taken > 4 * len(groups) else 1)
+        is_fault = common > chance + padding and (by_index or common > fewest / 10)
+    return ("error", f"{_SHARE}{count}") if is_fault else None
 
 
 def _reads_everything(epoch: Epoch) -> bool:
@@ -113,6 +124,10 @@ def _reads_everything(epoch: Epoch) -> bool:
 
 def _with_cause(evidence: Evidence, groups: Groups, pair: tuple[int, int], words: str) -> tuple[Site, str, str, str]:
     opened, other = (groups[rank][0].opened for rank in pair)
+    one, two = (groups[rank][0] for rank in pair)
+    drawn = [draw for draw in evidence.ranks[pair[0]].all(Draw) if draw.loader_pass == opened.number]
+    if drawn and len(one.indices()) and rows.shared(one.indices(), two.indices()) < len(groups):
+        return drawn[0].site or opened.loader, words, SAME_SEED, "torch.manual_seed(seed + rank)"
     if opened.sampler is None or other.sampler is None:
         fix = "yield from itertools.islice(samples, dist.get_rank(), None, dist.get_world_size())"
         return opened.loader, words, "The stream is not split among the ranks.", fix
@@ -192,12 +207,15 @@ def _of_inputs(evidence: Evidence) -> Finding | None:
             )
             common, fewest = rows.shared(a, b), min(len(a), len(b))
             # Rows that are drawn with replacement repeat long before so many are shared.
-            if fewest >= 3 * len(first.trained[key][0]) and common >= max(0.35 * fewest, 16):
+            batches = fewest / len(first.trained[key][0])
+            if batches >= 2 and common >= max((0.35 if batches >= 3 else 0.9) * fewest, 16):
                 words = f"Ranks {one} and {other} share {common:,} of the {fewest:,} rows of their first epochs."
                 is_all = common > 0.8 * fewest
                 cause = "The data is not divided: each rank shuffles all of it." if is_all else OWN_SHUFFLES
                 fix = "order = torch.randperm(n, generator=torch.Generator().manual_seed(epoch))[rank::world]"
-                return Finding(KIND, "warning" if is_all else "error", [one, other], key[0], words, cause, fix)
+                return Finding(
+                    KIND, "warning" if is_all else "error", [one, other], key[0], words, cause, fix, ("eval-leak",)
+                )
     return None
 
 

@@ -14,6 +14,9 @@ Rounds = Mapping[int, Round]
 
 _ROUNDING = 1e-5
 """Of the whole gradient's size."""
+_UNFREEZES = r"requires_grad(_\(| = |=)(?!False)"
+_CHANGES_IN_PLACE = r"init\.|reset_parameters|\.apply\(|\.data\b|\.(copy|normal|uniform|zero|add|mul|fill)_\("
+_SETS_THE_RATE = r"\['lr'\] .?= "
 _AVERAGE = "dist.all_reduce(p.grad); p.grad /= dist.get_world_size()"
 
 
@@ -40,6 +43,14 @@ class Inquiry:
         if now is not None and (load := _of_load(name, now)) and not _differs_after_step(name, before):
             return load
         return _of_gradients(weight, before) or _of_optimizer(name, before) or _of_unknown(name, before, now)
+
+
+def _last(sites: Sequence[Site]) -> Site:
+    return sites[-1] if sites else None
+
+
+def _under_a_test_of_the_rank(near: Site, pattern: str) -> Site:
+    return next(filter(source.depends_on_the_rank, source.lines_like(near, pattern)), None)
 
 
 def _first(rounds: Rounds) -> Round:
@@ -79,7 +90,7 @@ def _of_gradients(weight: Weight, rounds: Rounds) -> Cause | None:
         text = (
             f"It was {weight.wrapping} after DistributedDataParallel had wrapped the model at {at(weight.wrapped_at)}"
         )
-        site = weight.made if weight.wrapping == "added" else source.lines_that_unfreeze(weight.wrapped_at)[-1]
+        site = weight.made if weight.wrapping == "added" else _last(source.lines_like(weight.wrapped_at, _UNFREEZES))
         fix = "model = DistributedDataParallel(model.module)  # again, after the change"
         return Cause(name, site or weight.wrapped_at, f"{text}, so its gradient is never averaged.", fix)
     if not reduced_differ:
@@ -140,11 +151,16 @@ def _of_load(name: str, rounds: Rounds) -> Cause | None:
 def _of_start(weight: Weight, rounds: Rounds) -> Cause:
     fix = "for p in model.parameters(): dist.broadcast(p.data, src=0)"
     if weight.wrapping == "wrapped":
-        text = "The ranks' initial weights differ: they were changed after this line had made them alike."
-        return Cause(weight.name, weight.wrapped_at, text, f"{fix}  # after the change")
+        text = f"The ranks' initial weights differ: some changed them after the wrapper of {at(weight.wrapped_at)}."
+        return Cause(
+            weight.name,
+            _under_a_test_of_the_rank(weight.wrapped_at, _CHANGES_IN_PLACE) or weight.wrapped_at,
+            text,
+            f"{fix}  # after the change",
+        )
     backward = _first(rounds).passes[0].site
     text = "The ranks begin with different initial weights, so averaged gradients do not keep them together."
-    return Cause(weight.name, weight.made or source.lines_that_unfreeze(backward)[0] or backward, text, fix)
+    return Cause(weight.name, weight.made or [*source.lines_like(backward, _UNFREEZES), backward][0], text, fix)
 
 
 def _of_optimizer(name: str, rounds: Rounds) -> Cause | None:
@@ -159,7 +175,9 @@ def _of_optimizer(name: str, rounds: Rounds) -> Cause | None:
             text = f"The optimizer's {what} differs by rank: {key} is {first.options[key]} on rank {first_rank}, and "
             text += f"{update.options.get(key)} on rank {rank}. A scheduler may run on one rank, or on its own loss."
             fix = "dist.all_reduce(loss); scheduler.step(loss)  # on every rank, and no rank in the rate"
-            return _of_load(name, rounds) or Cause(name, scheduler or first.optimizer, text, fix)
+            by_hand = _last(source.lines_like(first.site, _SETS_THE_RATE))
+            site = _under_a_test_of_the_rank(first.site, _SETS_THE_RATE) or scheduler or by_hand or first.optimizer
+            return _of_load(name, rounds) or Cause(name, site, text, fix)
         if update.state != first.state:
             text = f"The optimizer has {first.state} on rank {first_rank}, and {update.state} on rank {rank}: "
             text += "one of them has loaded it alone, or has skipped a step."
@@ -186,6 +204,7 @@ def _of_unknown(name: str, before: Rounds, now: Rounds | None) -> Cause | None:
         text = "Some ranks skip an update that others make, perhaps on a test of their own loss."
         return Cause(name, site, text, "dist.all_reduce(skip, dist.ReduceOp.MAX)  # decide together")
     if first.updates and not _differs_after_step(name, before):
+        site = _under_a_test_of_the_rank(site, _CHANGES_IN_PLACE) or site
         text = "The ranks agree after the optimizer's step, and something else then changes the weights on some."
     else:
         text = "The gradients agree, but the update differs by rank, as with a learning rate or noise of its own."

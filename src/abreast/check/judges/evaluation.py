@@ -1,10 +1,12 @@
 """eval-leak and padded-eval: what the ranks evaluate."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import permutations
 
 import numpy as np
 
+from abreast.check import source
 from abreast.check.epochs import Epoch, joined
 from abreast.check.evidence import Evidence
 from abreast.check.findings import Checked, Finding, Unchecked, Verdict
@@ -14,6 +16,7 @@ from abreast.check.records import Ids, Site
 from abreast.report.wording import plural
 
 _FEWEST_LEAKED = 3
+_DRAWS_A_SPLIT = r"(random_split|train_test_split|randperm|permutation|shuffle|\.sample)\("
 _FIX = "random_split(data, lengths, torch.Generator().manual_seed(0))  # one seed for all ranks"
 
 
@@ -28,8 +31,8 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         yield Unchecked("eval-leak", "no evaluation was seen")
 
     lines = [site for site in next(iter(evaluations.values())) if all(site in own for own in evaluations.values())]
-    firsts = [[own[site][0] for own in evaluations.values()] for site in lines]
-    whole = [epochs for epochs in firsts if all(epoch.is_whole for epoch in epochs)]
+    passes = [zip(*(_distinct(own[site]) for own in evaluations.values()), strict=False) for site in lines]
+    whole = [epochs for at_line in passes for epochs in at_line if all(epoch.is_whole for epoch in epochs)]
     yield from filter(None, (_padding(list(evaluations), epochs) for epochs in whole))
     if whole:
         yield Checked("padded-eval", plural(len(whole), "evaluation"))
@@ -37,52 +40,56 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         yield Unchecked("padded-eval", "no evaluation over a DataLoader on every rank was seen to its end")
 
 
+def _distinct(epochs: Sequence[Epoch]) -> list[Epoch]:
+    """The first pass over each data set, since one function may evaluate several."""
+    firsts: dict[tuple[str, str], Epoch] = {}
+    for epoch in epochs:
+        firsts.setdefault((epoch.opened.source, epoch.opened.subset), epoch)
+    return [epoch for epoch in firsts.values() if epoch.opened.source]
+
+
 def _leak_in_loaders(evidence: Evidence, evaluations: Mapping[int, Mapping[Site, Sequence[Epoch]]]) -> Finding | None:
     draws = loads_at_random(evidence)
     for training in training_loaders(evidence):
+        # A later fold trains on what an earlier one has evaluated.
+        fold = {rank: [e for e in own if e.opened.subset == own[0].opened.subset] for rank, own in training.items()}
         for tester, trainer in permutations(training, 2):
-            for epochs in evaluations[tester].values():
-                # A later fold trains on what an earlier one has evaluated.
-                own, theirs = (
-                    [e for e in training[rank] if e.opened.subset == training[rank][0].opened.subset]
-                    for rank in (tester, trainer)
-                )
-                tested, trained, by_index = rows.comparable(epochs[:1], theirs, draws=draws)
-                known = joined([epoch.indices() if by_index else epoch.contents() for epoch in own])
-                opened = epochs[0].opened
-                if opened.subset == own[0].opened.subset and opened.source == own[0].opened.source:
-                    continue  # It evaluates the training set on purpose.
-                if words := _leak(tester, trainer, tested, trained, known):
-                    return Finding(
-                        "eval-leak",
-                        "error",
-                        [tester, trainer],
-                        opened.subset_made or opened.loader,
-                        words,
-                        OWN_SPLITS,
-                        _FIX,
-                    )
+            for epoch in [epoch for epochs in evaluations[tester].values() for epoch in _distinct(epochs)]:
+                tested, _, by_index = rows.comparable([epoch], fold[trainer], draws=draws)
+                trained = {
+                    r: joined([e.indices() if by_index else e.contents() for e in own]) for r, own in fold.items()
+                }
+                if finding := _leak(tester, trainer, tested, trained, epoch.opened.subset_made, epoch.opened.loader):
+                    return finding
     return None
 
 
 def _leak_in_inputs(evidence: Evidence) -> Finding | None:
-    trained = {
-        rank: joined([part for own in trace.diet.trained.values() for part in own])
-        for rank, trace in evidence.trainers.items()
-    }
+    diets = {rank: trace.diet for rank, trace in evidence.trainers.items()}
+    trained = {rank: joined([part for own in diet.trained.values() for part in own]) for rank, diet in diets.items()}
     for tester, trainer in permutations(trained, 2):
-        for (site, _), parts in evidence.trainers[tester].diet.evaluated.items():
-            if words := _leak(tester, trainer, joined(parts), trained[trainer], trained[tester]):
-                return Finding("eval-leak", "error", [tester, trainer], site, words, OWN_SPLITS, _FIX)
+        for (site, _), parts in diets[tester].evaluated.items():
+            if finding := _leak(tester, trainer, joined(parts), trained, None, site):
+                return finding
     return None
 
 
-def _leak(tester: int, trainer: int, tested: Ids, trained: Ids, own: Ids) -> str | None:
-    """A rank that evaluates training data on purpose also meets the rows that it has trained on itself."""
-    leaked, distinct = rows.shared(tested, trained), len(np.unique(tested))
-    if leaked < _FEWEST_LEAKED or rows.shared(tested, own) > leaked / 20 or (leaked < 8 and leaked < distinct / 10):
+def _leak(
+    tester: int, trainer: int, tested: Ids, trained: Mapping[int, Ids], split: Site, near: Site
+) -> Finding | None:
+    """A rank that evaluates training data on purpose meets rows of its own, or only those of other ranks' shards."""
+    leaked, distinct = rows.shared(tested, trained[trainer]), len(np.unique(tested))
+    if leaked < _FEWEST_LEAKED or rows.shared(tested, trained[tester]) > leaked / 20 or leaked < min(8, distinct / 10):
         return None
-    return f"Of {distinct:,} rows that rank {tester} holds out and evaluates, rank {trainer} trains on {leaked:,}."
+    are_shards = rows.shared(trained[tester], trained[trainer]) < len(trained)
+    if are_shards and rows.shared(tested, joined(list(trained.values()))) > 0.95 * distinct:
+        return None
+    drawn = [line for line in source.lines_like(near, _DRAWS_A_SPLIT) if near and line < near]
+    site = (
+        split if split and re.search(_DRAWS_A_SPLIT, source.statement_at(split)) else next(iter(drawn), split or near)
+    )
+    words = f"Of {distinct:,} rows that rank {tester} holds out and evaluates, rank {trainer} trains on {leaked:,}."
+    return Finding("eval-leak", "error", sorted([tester, trainer]), site, words, OWN_SPLITS, _FIX)
 
 
 def _padding(ranks: list[int], epochs: Sequence[Epoch]) -> Finding | None:

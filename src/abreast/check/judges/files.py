@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import combinations, product
 
 from abreast.check.evidence import Evidence
-from abreast.check.findings import Checked, Finding, Verdict
+from abreast.check.findings import Checked, Finding, Unchecked, Verdict
 from abreast.check.records import Site, Write
 from abreast.errors import name_ranks
 from abreast.report.wording import plural
@@ -40,6 +40,8 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
             else "One rank's content replaces or interleaves with another's."
         )
         yield Finding(KIND, "error" if overlaps else "warning", ranks, site, words, cause, "if dist.get_rank() == 0:")
+    if evidence.ending.status != 0:
+        yield Unchecked(KIND, "whatever the script writes at its end, which was not reached")
     yield Checked(KIND, f"{plural(len(writes), 'file')} written through Python, torch.save or safetensors")
 
 

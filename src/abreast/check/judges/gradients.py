@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from statistics import fmean, median
 
 import numpy as np
@@ -14,6 +15,7 @@ from abreast.check.judges.divergence import Rounds
 from abreast.check.records import Mean, Pass, Round
 from abreast.report.wording import number, plural
 
+_LEAVE_TRACES = ("replicas-diverge", "collective-mismatch")
 _CLOSE = 2e-3
 _DIVIDE = "p.grad /= dist.get_world_size()"
 
@@ -21,18 +23,19 @@ _DIVIDE = "p.grad /= dist.get_world_size()"
 def judge(evidence: Evidence) -> Iterator[Verdict]:
     rounds, ranks = evidence.early_rounds, list(evidence.trainers)
     steps = plural(len(rounds), "step")
-    yield from filter(None, [_uneven(rounds, ranks), _redundant(rounds, ranks), _clipped(rounds, ranks)])
+    found = filter(None, [_uneven(rounds, ranks), _redundant(rounds, ranks), _clipped(rounds, ranks)])
+    yield from (replace(finding, follows=_LEAVE_TRACES) for finding in found)
     if any(one.means for by_rank in rounds for own in by_rank.values() for one in own.passes):
         yield Checked("uneven-weighting", f"the means in the loss over {steps}")
     else:
         yield Unchecked("uneven-weighting", "no mean or sum was recognised in the loss")
     yield Checked("redundant-sync", steps) if rounds else Unchecked("redundant-sync", "no whole step was seen")
-    shares = [found for by_rank in rounds if (found := _shares(by_rank)) is not None]
+    shares = [own for own in map(_shares, rounds) if own is not None]
     if len(shares) > len(rounds) / 2:
-        yield from filter(None, [_scale(rounds, ranks, shares)])
+        yield from (replace(one, follows=_LEAVE_TRACES) for one in filter(None, [_scale(rounds, ranks, shares)]))
         yield Checked("gradient-scale", steps)
     else:
-        yield Unchecked("gradient-scale", "no optimizer was given a weighted sum of the ranks' own gradients")
+        yield Unchecked("gradient-scale", "no update was seen to use a weighted sum of the ranks' own gradients")
 
 
 def _first(rounds: Rounds) -> Round:
@@ -142,7 +145,8 @@ def _scale(rounds: Sequence[Rounds], ranks: list[int], shares: Sequence[Sequence
     factor = median(fmean(own) for own in shares) * workers
     calls = [call for call in first.calls if call.on == "gradients"]
     site = calls[0].site if calls else first.passes[-1].site
-    code = " ".join(source.statement_at(site) for update in first.updates for site in [update.optimizer])
+    rates = [update.optimizer for update in first.updates] or [source.line_of_the_update(first.passes[-1].site)]
+    code = " ".join(map(source.statement_at, rates))
     means = [mean for one in first.passes for mean in one.means]
     weight = sum(mean.factor for mean in means if mean.count > 1)
     if math.isclose(factor, workers, rel_tol=0.02):
@@ -153,10 +157,11 @@ def _scale(rounds: Sequence[Rounds], ranks: list[int], shares: Sequence[Sequence
             return None
         cause, fix = "They are summed and never divided.", f"{_DIVIDE}  # after the all-reduce"
     elif math.isclose(factor, 1 / workers, rel_tol=0.02) and len(first.passes) != workers:
+        site = site if calls else source.next_line_like(site, r"grad.*( /= |\.div_\()")
         cause, fix = "They are divided twice by the number of ranks.", f"# {_DIVIDE}: once only, and DDP has done it"
     else:
         return None
-    words = f"The optimizer gets {factor:.3g} times the mean of the ranks' gradients."
+    words = f"The update uses {factor:.3g} times the mean of the ranks' gradients."
     return Finding("gradient-scale", "note", ranks, site, words, cause, fix)
 
 

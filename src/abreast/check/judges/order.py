@@ -9,16 +9,20 @@ from abreast.check.epochs import Epoch, joined
 from abreast.check.evidence import Evidence, Trace
 from abreast.check.findings import Checked, Finding, Unchecked, Verdict
 from abreast.check.judges.data import training_loaders
-from abreast.check.records import EpochSet, Site
+from abreast.check.records import EpochSet, Shuffled, Site
 from abreast.report.wording import plural
 
 KIND = "same-order"
 _FEWEST_ROWS, _FEWEST_BATCHES = 6, 2
+_MISSING = "The call of set_epoch is missing."
 _FIX = "sampler.set_epoch(epoch)  # in every epoch, before the loop over the loader"
 
 
 def judge(evidence: Evidence) -> Iterator[Verdict]:
     loaders = training_loaders(evidence)
+    if not loaders:
+        yield from _without_a_loader(evidence)
+        return
     for groups in loaders:
         repeats = {rank: found for rank, epochs in groups.items() if (found := _repeats(epochs))}
         if repeats:
@@ -26,12 +30,12 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
             epochs = groups[rank]
             more = f" So do {plural(len(found) - 1, 'more pair')} of the {len(epochs)} seen." if found[1:] else ""
             words = f"Epochs {found[0]} and {found[0] + 1} have the same shuffled order on rank {rank}.{more}"
-            site, cause = _cause(evidence.ranks[rank], epochs, is_always=len(found) == len(epochs) - 1)
+            site, cause = _cause(evidence.ranks[rank], epochs)
             yield Finding(KIND, "error", list(repeats), site, words, cause, _FIX)
     if most := max((len(epochs) for groups in loaders for epochs in groups.values() if len(epochs) > 1), default=0):
         yield Checked(KIND, f"{most} epochs")
     else:
-        yield Unchecked(KIND, "no second epoch was seen" if loaders else "no DataLoader feeds the training")
+        yield Unchecked(KIND, "no second epoch was seen")
 
 
 def _repeats(epochs: Sequence[Epoch]) -> list[int]:
@@ -39,6 +43,8 @@ def _repeats(epochs: Sequence[Epoch]) -> list[int]:
 
 
 def _is_repeated_shuffle(one: Epoch, other: Epoch) -> bool:
+    if one.opened.optimizers != other.opened.optimizers:
+        return False
     if one.opened.sampler is None:
         pairs = [
             (a.digest, b.digest) for a, b in zip(one.batches, other.batches, strict=False) if a.digest and b.digest
@@ -51,15 +57,30 @@ def _is_repeated_shuffle(one: Epoch, other: Epoch) -> bool:
     return bool((first[:count] == second[:count]).all() and (np.diff(first[:count]) < 0).mean() > 0.2)
 
 
-def _cause(trace: Trace, epochs: Sequence[Epoch], *, is_always: bool) -> tuple[Site, str]:
+def _cause(trace: Trace, epochs: Sequence[Epoch]) -> tuple[Site, str]:
     opened = epochs[0].opened
-    calls = trace.all(EpochSet)
     if opened.sampler is None or not (opened.sampler.made or "epoch" in opened.sampler.facts):
         return opened.site, "The shuffle starts from the same seed in each epoch."
-    if not calls and is_always:
-        return opened.site, "The call of set_epoch is missing."
-    if is_always and len(values := {call.epoch for call in calls}) == 1 and (len(calls) > 1 or values != {"0"}):
-        return calls[0].site, f"set_epoch is given a constant, {calls[0].epoch}."
-    if is_always and len(epochs) > 2:
-        return opened.site, "A call of set_epoch on this loader's sampler is missing in the loop over the epochs."
-    return calls[0].site if calls else opened.site, "set_epoch comes too late: after the epoch's order has been drawn."
+    calls = [call for call in trace.all(EpochSet) if call.sampler == opened.sampler.made]
+    if not calls:
+        return opened.site, _MISSING
+    if calls[0].passes >= opened.number and len({call.epoch for call in calls}) == len(calls):
+        return calls[0].site, "set_epoch comes too late: after the epoch's order has been drawn."
+    if len(calls) == 1:
+        return calls[0].site, "set_epoch is called only once, and is missing in the loop over the epochs."
+    return calls[0].site, f"set_epoch is given a constant, {calls[0].epoch}."
+
+
+def _without_a_loader(evidence: Evidence) -> Iterator[Verdict]:
+    found = {}
+    for rank, trace in evidence.trainers.items():
+        for one, other in pairwise(trace.all(Shuffled)):
+            if (one.site, one.seed) == (other.site, other.seed) and one.steps + 1 < other.steps < trace.diet.passes:
+                found[rank] = one.site
+    if found:
+        words = "The sampler shuffles with the same seed in two epochs."
+        yield Finding(KIND, "error", list(found), next(iter(found.values())), words, _MISSING, _FIX)
+    if any(trace.all(Shuffled)[1:] for trace in evidence.trainers.values()):
+        yield Checked(KIND, "the sampler's seeds")
+    else:
+        yield Unchecked(KIND, "no DataLoader feeds the training")

@@ -11,6 +11,8 @@ from abreast.errors import name_ranks
 from abreast.report.wording import plural
 
 KIND = "same-randomness"
+_MANY = 12
+"""Draws at one line, in the four steps that are traced."""
 _SEEDS = {
     "torch": "torch.manual_seed(seed + rank)",
     "torch.cuda": "torch.manual_seed(seed + rank)",
@@ -36,7 +38,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         (first, own), *rest = by_rank.items()
         states = {draw.states for draw in own}
         ranks = [rank for rank, draws in rest if len(states & {d.states for d in draws}) >= max(2, len(states) / 2)]
-        if ranks and (level := _level(evidence, own[0], first)):
+        if ranks and (level := _level(evidence, own, first)):
             shared.append((LEVELS.index(level), level, own[0], [first, *ranks]))
     if shared:
         shared.sort(key=lambda one: one[0])
@@ -44,30 +46,24 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     yield Checked(KIND, f"{plural(len(by_line), 'line')} that drew random numbers in the first steps")
 
 
-def _level(evidence: Evidence, draw: Draw, rank: int) -> Level | None:
+def _level(evidence: Evidence, draws: Sequence[Draw], rank: int) -> Level | None:
     """Ranks share draws on purpose to shuffle or make a whole batch, of which each takes a part."""
-    loaders = training_loaders(evidence)
+    draw, diet, loaders = draws[0], evidence.ranks[rank].diet, training_loaders(evidence)
     has_own_batches = bool(loaders) and not any(is_sliced(evidence, groups) for groups in loaders)
     if draw.what == "dropout":
         return "note"
     if draw.where == "fetch":
-        is_stream = evidence.ranks[rank].diet.epochs[draw.loader_pass or 0].opened.sampler is None
-        if not has_own_batches or (is_stream and (draw.what == "choice" or draw.generator not in _SEEDS)):
+        is_stream = diet.epochs[draw.loader_pass or 0].opened.sampler is None
+        is_shuffle = is_stream and (draw.what == "choice" or draw.generator not in _SEEDS)
+        return "warning" if has_own_batches and not is_shuffle else None
+    if not has_own_batches and draw.where == "loop":
+        if draw.what == "choice":
             return None
-        return "note" if is_stream and draw.what == "noise" else "warning"
-    if draw.what == "shaped noise":
-        return "warning"
-    if draw.generator == "random" or (draw.what == "choice" and not draw.generator.startswith("torch")):
-        return "note" if has_own_batches else None  # A single decision, such as a size, that may be meant for all.
-    if has_own_batches or draw.where == "forward" or (draw.what == "noise" and _shares_an_input(evidence)):
-        return "warning"
-    return "note" if draw.what == "noise" else None
-
-
-def _shares_an_input(evidence: Evidence) -> bool:
-    """As a GAN's noise would be."""
-    first, second, *_ = ({one.digest for step in t.diet.steps for one in step} for t in evidence.trainers.values())
-    return len(first & second) > 2
+        if loaders or not diet.steps or all(one.is_a_part for step in diet.steps for one in step):
+            return "note"
+    # A single decision for a batch, such as its size, may be meant for all ranks.
+    is_single = draw.generator == "random" or (draw.what == "choice" and not draw.generator.startswith("torch"))
+    return "note" if is_single and len(draws) < _MANY else "warning"
 
 
 def _finding(evidence: Evidence, level: Level, draw: Draw, ranks: list[int], others: Sequence[Site]) -> Finding:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
-from abreast.check.evidence import Evidence
+from abreast.check.evidence import Evidence, Trace
 from abreast.check.findings import Checked, Finding, Unchecked, Verdict
 from abreast.check.judges import distances
 from abreast.check.judges.divergence import Cause, Inquiry, Rounds, unawaited
@@ -35,6 +35,8 @@ class _History:
         self.onset: _Onset | None = None
         self.steps = self.longest_healed = 0
         self.healed_at: Site = None
+        self.sent_at: Site = None
+        """Where weights themselves go into a collective."""
         self.compared: set[str] = set()
         self.race: Finding | None = None
         self._inquiry = Inquiry(evidence)
@@ -52,20 +54,23 @@ class _History:
             )
         if (onset := self.onset) is not None:
             onset.is_trained_on |= not onset.step or any(one.local.keys() & onset.names for one in rounds.values())
+        self.sent_at = self.sent_at or next(
+            (c.site for one in rounds.values() for c in one.calls if c.on == "weights"), None
+        )
         self.race = self.race or unawaited(rounds, self.steps)
         self._previous = rounds
         self.steps += 1
 
     def end(self, last: Mapping[int, Sketches]) -> None:
         """What comes after the last step may heal, but is no divergence: one rank may load a model to test it."""
-        if len(last) > 1 and _site_of_averaging(self._previous):
-            self._heal(last, _apart(last))
-        if self.steps == 1 and self.onset is None and self._previous is not None:
+        if self.onset is None and self._previous is not None:
             after = {rank: one.after for rank, one in self._previous.items()}
             apart = _apart(after)
-            self.onset = _begin(1, apart, after, self._inquiry.explain(apart, self._previous, None))
+            self.onset = _begin(self.steps, apart, after, self._inquiry.explain(apart, self._previous, None))
             if self.onset is not None:
                 self.onset.is_trained_on = True
+        if len(last) > 1 and _site_of_averaging(self._previous):
+            self._heal(last, _apart(last))
 
     def _heal(self, weights: Mapping[int, Sketches], apart: list[str]) -> None:
         if self.onset is None or not (seen := next(iter(weights.values())).keys() & self.onset.names):
@@ -91,6 +96,9 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     history.end({rank: found[-1].weights for rank, one in evidence.trainers.items() if (found := one.all(LastWeights))})
     if lonely := _lone_updates(evidence):
         yield lonely
+    elif history.lasting and history.lasting.step and history.sent_at and _step_counts_differ(evidence):
+        yield Unchecked(KIND, "the ranks make different numbers of steps between averages of their weights")
+        return
     elif history.lasting:
         yield _finding(history.lasting, history.steps, len(history.compared))
     elif history.race:
@@ -103,6 +111,15 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         yield Checked(KIND, f"{plural(len(history.compared), 'parameter')} over {plural(history.steps, 'step')}")
     elif not any(KIND in one.kinds for one in evidence.everyones(Unseen)):
         yield Unchecked(KIND, "no parameter was seen on every rank for a whole step")
+
+
+def _step_counts_differ(evidence: Evidence) -> bool:
+    def steps_to_first(trace: Trace) -> int | None:
+        return next(
+            (n for n, one in enumerate(trace.rounds()) if any(call.on == "weights" for call in one.calls)), None
+        )
+
+    return len(set(map(steps_to_first, evidence.trainers.values()))) > 1
 
 
 def _apart(weights: Mapping[int, Sketches]) -> list[str]:

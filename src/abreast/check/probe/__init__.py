@@ -25,7 +25,7 @@ def install() -> None:
     Keeper(orders.folder, orders.began.exists).watch()
     if orders.cpu:
         cpu.stand_in(orders.workers)
-    pace, weights = Pace(orders), Weights()
+    weights = Weights(pace := Pace(orders))
     forwards = Forwards(weights, pace)
     spy = Spy(lambda: forwards.depth > 0)
     rounds = Rounds(weights, forwards, pace, spy)

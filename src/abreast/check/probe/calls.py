@@ -36,7 +36,9 @@ class Calls:
         self._rounds = rounds
         self._weights = weights
         self._is_inside = False
-        self._pending: dict[int, tuple[Any, Call]] = {}
+        self._pending: dict[int, tuple[Any, Call, int | None]] = {}
+        self._owner: int | None = None
+        """The id of the weight whose gradient the current call sends."""
         self._watched_works: set[type] = set()
 
     def watch(self) -> None:
@@ -47,7 +49,7 @@ class Calls:
         around(dist, "_broadcast_coalesced", self._note_buffers)
         around(Join, "__enter__", lambda _: setattr(self._rounds, "in_join", True))
         around(Join, "__exit__", self._note_joined, lambda *_: setattr(self._rounds, "in_join", False))
-        self._rounds.on_pass = self._note_pass
+        self._rounds.on_pass, self._rounds.on_update = self._note_pass, self._note_update
 
     def _note_joined(self, *_: Any) -> None:
         self._rounds.finish()
@@ -95,6 +97,8 @@ class Calls:
             return
         call.elements = sum(tensor.numel() for tensor in tensors)
         call.on, weight = self._target(tensors[0], call.elements / max(1, rounds.current.elements))
+        self._owner = None if weight is None else id(weight)
+        rounds.note_progress(is_synced=bool(call.on))
         if rounds.in_backward:
             call.phase = "backward"
         elif call.on:
@@ -122,20 +126,23 @@ class Calls:
         if call is None:
             return
         self._is_inside, call.seconds = False, time.perf_counter() - call.seconds
-        if isinstance(work, dist.Work) and call.on == "gradients" and len(self._pending) < _MOST_IN_A_ROUND:
+        is_needed = call.on == "gradients" and call.phase != "after update"
+        if isinstance(work, dist.Work) and is_needed and len(self._pending) < _MOST_IN_A_ROUND:
             call.is_pending = True
-            self._pending[id(work)] = work, call
+            self._pending[id(work)] = work, call, self._owner
             if (kind := type(work)) not in self._watched_works:
                 self._watched_works.add(kind)
                 for method in ("wait", "get_future", "is_completed"):
                     around(kind, method, lambda own, *_, **__: self._settle(id(own)))
 
     def _settle(self, *works: int) -> None:
-        """One that is waited for only after the update has come too late."""
-        current = self._rounds.current
         for work in works:
-            if (pending := self._pending.pop(work, None)) and not (current and current.updates):
+            if pending := self._pending.pop(work, None):
                 pending[1].is_pending = False
+
+    def _note_update(self, weights: set[int]) -> None:
+        """For those gradients, any wait now comes too late."""
+        self._pending = {key: one for key, one in self._pending.items() if one[2] is not None and one[2] not in weights}
 
 
 def _address(tensor: torch.Tensor) -> int | None:

@@ -13,6 +13,7 @@ from abreast.check.records import Ids, Sampler, Site
 from abreast.data import identity
 from abreast.nested import digest
 
+_SHUFFLES = {"randperm", "shuffle", "permutation"}
 _FACTS = ("rank", "num_replicas", "seed", "epoch")
 
 
@@ -68,6 +69,9 @@ def describe_sampler(outermost: Any, made: weakref.WeakKeyDictionary[Any, Site])
     facts = {name: value for one in chain for name in _FACTS if isinstance(value := getattr(one, name, None), int)}
     wishes = [bool(one.shuffle) for one in chain if isinstance(getattr(one, "shuffle", None), bool)]
     is_random = any(isinstance(one, RandomSampler | SubsetRandomSampler) or hasattr(one, "set_epoch") for one in chain)
+    is_random |= any(
+        _SHUFFLES.intersection(_names_in(type(one).__iter__)) for one in chain if hasattr(type(one), "__iter__")
+    )
     return Sampler(
         name=type(chain[-1]).__name__,
         made=next((made[one] for one in chain if isinstance(one, torch.utils.data.Sampler) and one in made), None),
@@ -75,6 +79,11 @@ def describe_sampler(outermost: Any, made: weakref.WeakKeyDictionary[Any, Site])
         replaces=any(getattr(one, "replacement", False) is True for one in chain),
         facts=facts,
     )
+
+
+def _names_in(function: Any) -> tuple[str, ...]:
+    code = getattr(function, "__code__", None)
+    return code.co_names if code is not None and callsite.is_users(code.co_filename) else ()
 
 
 def _chain(sampler: Any) -> Iterator[Any]:

@@ -35,7 +35,6 @@ _MT19937_BYTES = 4 * 625
 _SEEDING = re.compile(r"seed\w*\(|\bmanual_seed|set_?state|rng_state|fork_rng", re.IGNORECASE)
 _DROPOUT = re.compile(r"drop|attention|\b(lstm|gru|rnn)\.forward|stochastic_depth", re.IGNORECASE)
 _CHOICE = re.compile(r"randperm|randint|randrange|integers|choice|shuffle|permutation|multinomial|\.sample\(|random_\(")
-_SHAPED = re.compile(r"_like\(|\.shape|\.size\(")
 _LOADER = os.path.join("torch", "utils", "data", "")
 
 
@@ -151,10 +150,10 @@ class _Stretch:
         journal.write(Draw(site, generator, states, _what(code, where), where, self._loader_pass))
 
 
-def _what(code: str, where: str) -> Literal["dropout", "choice", "noise", "shaped noise"]:
+def _what(code: str, where: str) -> Literal["dropout", "choice", "noise"]:
     if where == "forward" and _DROPOUT.search(code):
         return "dropout"
-    return "choice" if _CHOICE.search(code) else "shaped noise" if _SHAPED.search(code) else "noise"
+    return "choice" if _CHOICE.search(code) else "noise"
 
 
 def _digest(generator: Any) -> int:

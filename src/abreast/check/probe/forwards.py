@@ -78,7 +78,10 @@ class Forwards:
             self._rows[site] += len(parts[0])
             rows = digests.row_digests(parts[0]) if self._rows[site] <= MOST_ROWS else None
             digest = digests.whole_digest([part for part in parts if part.grad_fn is None])
-            journal.write(Input(type(module).__name__, site, digest, len(parts[0]), rows, learns, module.training))
+            is_a_part = parts[0].untyped_storage().nbytes() >= 2 * parts[0].nbytes
+            journal.write(
+                Input(type(module).__name__, site, digest, len(parts[0]), rows, learns, module.training, is_a_part)
+            )
 
 
 def _line_with_module() -> Site:

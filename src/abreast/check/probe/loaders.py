@@ -23,12 +23,12 @@ from abreast.check.probe.draws import Spy
 from abreast.check.probe.forwards import MOST_ROWS, Forwards
 from abreast.check.probe.hooks import around, guarded
 from abreast.check.probe.pacing import Allowance, Pace
-from abreast.check.records import Closed, EpochSet, Fetched, Ids, LoaderOf, Opened, SamplerMade, Site
+from abreast.check.records import Closed, EpochSet, Fetched, Ids, LoaderOf, Opened, SamplerMade, Shuffled, Site
 
 _KINDS = ("same-data", "same-order", "eval-leak", "padded-eval")
 _OWNER = "ABREAST_CHECK_LOADER"
 """Tells a loader process whose it is, and of which pass."""
-_DETAILED_PASSES = 3
+_DETAILED_PASSES, _MOST_DETAILED = 3, 64
 _SPIED_FETCHES = 2
 _MOST_DRAINED, _DRAIN_SECONDS = 2_000_000, 2.0
 _LOOPING = {dis.opmap[name] for name in ("FOR_ITER", "SEND")}
@@ -58,6 +58,7 @@ class Loaders:
         self._opening: _Reading | None = None
         self._fetching: _Reading | None = None
         self._passes: Counter[Site] = Counter()
+        self._looks: Counter[tuple[Site, int | None]] = Counter()
         self._fetches: Counter[int] = Counter()
 
     def watch(self) -> None:
@@ -65,6 +66,7 @@ class Loaders:
         for kind in (DataLoader, DistributedSampler, Subset):
             around(kind, "__init__", after=self._note_made)
         around(DistributedSampler, "set_epoch", self._note_epoch)
+        around(DistributedSampler, "__iter__", self._note_shuffle)
         around(DataLoader, "__iter__", self._open, self._opened)
         around(iterator, "_next_index", after=self._note_indices)
         iterator.__next__ = self._paced(iterator.__next__)  # type: ignore[method-assign, assignment]
@@ -78,8 +80,13 @@ class Loaders:
             journal.write_once(SamplerMade(self._made[made]))
 
     @guarded(*_KINDS)
-    def _note_epoch(self, _sampler: object, epoch: object) -> None:
-        journal.write(EpochSet(journal.site(), repr(epoch)))
+    def _note_epoch(self, sampler: object, epoch: object) -> None:
+        journal.write(EpochSet(journal.site(), self._made.get(sampler), repr(epoch), self._passes.total()))
+
+    @guarded(*_KINDS)
+    def _note_shuffle(self, sampler: DistributedSampler[Any]) -> None:
+        if sampler.shuffle and self._opening is None and self._fetching is None:
+            journal.write(Shuffled(journal.site(), sampler.seed + sampler.epoch, self._pace.passes))
 
     @guarded(*_KINDS)
     def _open(self, loader: DataLoader[Any]) -> None:
@@ -91,7 +98,8 @@ class Loaders:
             number, batches = self._passes.total(), None if data.is_stream else length_of(loader._index_sampler)
             name = str(digests.number_for(f"{site} {self._passes[site]}".encode(errors="replace")))
             allowance = Allowance(self._pace, name, batches, keeps_surplus=source.loop_runs_to_its_end(site))
-            is_detailed = self._passes[site] <= _DETAILED_PASSES
+            self._looks[site, data.length] += 1
+            is_detailed = self._looks[site, data.length] <= _DETAILED_PASSES and len(self._looks) < _MOST_DETAILED
             self._opening = _Reading(
                 number, data, allowance if self._pace.orders.shorten else None, is_detailed=is_detailed
             )
@@ -100,7 +108,16 @@ class Loaders:
             name, holds_samples, subset = data.fingerprints() if is_detailed else ("", False, "")
             subset_made = self._made.get(data.subsets[-1]) if data.subsets else None
             made = self._made.get(loader, site)
-            facts = sampler, name, holds_samples, data.length, subset, subset_made, data.reshuffles
+            facts = (
+                sampler,
+                name,
+                holds_samples,
+                data.length,
+                subset,
+                subset_made,
+                data.reshuffles,
+                self._pace.optimizers,
+            )
             journal.write(Opened(number, site, made, batches, *facts))
             if self._passes[site] > 1:
                 self._fetches[number] = _SPIED_FETCHES

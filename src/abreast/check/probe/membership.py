@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
+from urllib.parse import urlparse
 
 import torch.distributed as dist
 
@@ -18,7 +19,7 @@ from abreast import callsite
 from abreast.check.orders import Orders
 from abreast.check.probe import journal
 from abreast.check.probe.hooks import around, guarded
-from abreast.check.records import LEAVING, Call, Member
+from abreast.check.records import LEAVING, Call, Member, Scratch
 from abreast.launch import briefing
 
 _FLAGS = {"--rank": "RANK", "--world-size": "WORLD_SIZE", "--world_size": "WORLD_SIZE"}
@@ -35,7 +36,9 @@ def watch(orders: Orders, finish: Callable[[], None]) -> None:
         time.sleep(600)
 
     @guarded()
-    def before_joining(*_: Any, **__: Any) -> None:
+    def before_joining(_backend: object = None, init_method: str | None = None, *_: Any, **__: Any) -> None:
+        if (url := urlparse(init_method or "")).scheme == "file" and not os.path.lexists(url.path):
+            journal.write(Scratch(os.path.abspath(url.path)))
         if has_copies and multiprocessing.parent_process() is not None:
             refuse_copies()
 

@@ -37,6 +37,7 @@ class Optimizers:
             around(owner, "load_state_dict", self._note_load)
         for scheduler in (LRScheduler, ReduceLROnPlateau):
             around(scheduler, "step", self._note_scheduler)
+        around(nn.Module, "zero_grad", self._note_zeroing)
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             around(nn.utils, name, self._note_clip)
 
@@ -48,6 +49,12 @@ class Optimizers:
     def _note_scheduler(self, *_: Any, **__: Any) -> None:
         if self._rounds.current is not None:
             self._rounds.scheduler = journal.site()
+
+    @guarded(*_KINDS)
+    def _note_zeroing(self, *_: Any, **__: Any) -> None:
+        """With no optimizer, this is the last sight of the gradients that an update has used."""
+        if (current := self._rounds.current) is not None and not self._weights.optimizers:
+            current.used = gradients_of(self._weights.tracked()) | current.used
 
     @guarded(*_KINDS)
     def _note_clip(self, *_: Any, **__: Any) -> None:
@@ -68,6 +75,8 @@ class Optimizers:
         if (current := self._rounds.current) is None:
             return
         own = self._own(optimizer)
+        self._rounds.on_update(set(map(id, own.values())))
+        self._rounds.note_progress(is_applied=True)
         current.applied |= (gradients := gradients_of(own))
         current.used = gradients | current.used
         made = self._weights.optimizers.get(optimizer)
@@ -114,7 +123,7 @@ class Optimizers:
         if not (strangers := [p for p in parameters_of(optimizer) if id(p) not in current and p.requires_grad]):
             return
         weights.find_roots()
-        owned, held = weights.owned(), weights.held()
+        owned, held = weights.owned() - weights.displaced(), weights.held()
         live = {name: weight for name, weight in live.items() if id(weight) in current or id(weight) in owned}
         family = {id(p) for _, p in weights.relatives(live.values())} | set(map(id, live.values()))
         stale = [p for p in strangers if id(p) not in family]

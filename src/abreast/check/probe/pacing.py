@@ -24,6 +24,9 @@ class Pace:
         self.orders = orders
         self.is_library = False
         """Whether the script uses abreast's own API, which counts the steps itself."""
+        self.passes = self.optimizers = 0
+        self.is_settled = False
+        """The last backward pass has been averaged and applied, so an epoch may end here."""
         self._began: float | None = None
 
     def note_training(self) -> None:
@@ -60,6 +63,7 @@ class Allowance:
         self._batches = _UNKNOWN if batches is None else batches
         self._keeps_surplus = keeps_surplus and batches is not None
         self._began = time.monotonic()
+        self._steps, self._passes = pace.steps, pace.passes
         self._path = pace.orders.folder / f"{name}.ledger"
 
     def grants(self, taken: int) -> bool:
@@ -71,6 +75,8 @@ class Allowance:
             granted, limit, shortest = _LEDGER.unpack(stored) if stored else (0, _UNKNOWN, _UNKNOWN)
             if limit == _UNKNOWN and self._has_had_enough(taken):
                 limit = max(granted, taken)
+                if 0 < self._pace.passes - self._passes < taken - 1:  # The ranks may take turns at the batches.
+                    limit += -limit % self._pace.orders.workers
             shortest = min(shortest, self._batches)
             os.pwrite(ledger, _LEDGER.pack(max(granted, taken + 1), limit, shortest), 0)
         finally:
@@ -78,8 +84,14 @@ class Allowance:
         return bool(limit >= shortest or taken < limit + (self._keeps_surplus and self._batches > shortest))
 
     def _has_had_enough(self, taken: int) -> bool:
-        orders = self._pace.orders
-        if orders.steps is not None and self._batches > 0.8 * orders.steps and taken >= max(2, orders.steps // 3):
-            return True
-        is_long = time.monotonic() - self._began > orders.seconds * _EPOCH_SHARE
-        return (taken >= 1 and self._pace.spent > _HURRY_SHARE) or (taken >= 2 and is_long)
+        """Training is cut where it is settled, or it would never accumulate enough, or never average its weights."""
+        pace, most = self._pace, self._pace.orders.steps
+        trains = pace.passes > self._passes
+        share = (time.monotonic() - self._began) / (pace.orders.seconds * _EPOCH_SHARE)
+        if trains and not pace.is_settled:
+            return share > 2 and taken >= 2
+        if most is not None:
+            made = pace.steps - self._steps + (not self._steps) if trains else taken
+            if (self._batches > 0.8 * most and made >= max(2, most // 3)) or (taken and pace.steps + 1 >= 0.75 * most):
+                return True
+        return (taken >= 1 and pace.spent > _HURRY_SHARE) or (taken >= 2 and share > 1)

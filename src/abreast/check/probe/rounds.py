@@ -34,6 +34,8 @@ class Rounds:
         self.scheduler: Site = None
         """Where one last made a step."""
         self.on_pass: Callable[[Pass], None] = lambda _: None
+        self.on_update: Callable[[set[int]], None] = lambda _: None
+        """Is given the ids of the weights that an optimizer is about to change."""
         self.last_used: dict[str, int] = {}
         """By weight, the last pass that it took part in."""
         self._weights = weights
@@ -42,6 +44,7 @@ class Rounds:
         self._spy = spy
         self._hooks = ExitStack()
         self._hooked: set[str] = set()
+        self._is_synced = self._is_applied = False
 
     def watch(self) -> None:
         around(torch.autograd, "backward", self._before_backward, self._after_pass)
@@ -74,7 +77,9 @@ class Rounds:
             made = Pass(journal.site(), forwards.site, forwards.rows, forwards.ddp)
             forwards.site, forwards.ddp = None, {}
             self.current.passes[_MOST_PASSES:] = [made]
-            self.passes += 1
+            self.passes = self._pace.passes = self.passes + 1
+            self._is_synced, self._is_applied = "synced" in made.ddp.values() or self._weights.is_sharded, False
+            self._pace.is_settled = self._is_synced and not self._weights.optimizers
             journal.write(Backward(made.site))
             self.on_pass(made)
             self._follow(trained)
@@ -131,6 +136,12 @@ class Rounds:
         self.current.elements = sum(weight.numel() for weight in trained.values())
         if self.passes in _SPIED_PASSES:
             self._spy.follow_loop()
+
+    def note_progress(self, *, is_synced: bool = False, is_applied: bool = False) -> None:
+        """Of the last backward pass."""
+        self._is_synced |= is_synced
+        self._is_applied |= is_applied or not self._weights.optimizers
+        self._pace.is_settled = self._is_synced and self._is_applied
 
     def has_updated(self, weight: torch.Tensor | None) -> bool:
         """Whether this round's update has been made, to that weight or else to some."""

@@ -11,7 +11,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -19,6 +22,7 @@ from abreast import callsite
 from abreast.check.probe import journal
 from abreast.check.probe.digests import is_plain, sketch
 from abreast.check.probe.hooks import around, guarded
+from abreast.check.probe.pacing import Pace
 from abreast.check.records import Site, Sketches, Unseen, Weight
 
 _WRAPPERS = re.compile(r"^((module|_orig_mod|_forward_module|_original_module)\.)+")
@@ -34,7 +38,8 @@ class Wrapper(NamedTuple):
 
 
 class Weights:
-    def __init__(self) -> None:
+    def __init__(self, pace: Pace) -> None:
+        self._pace = pace
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
         self.wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, Wrapper] = weakref.WeakKeyDictionary()
         self.has_modules = False
@@ -48,10 +53,12 @@ class Weights:
         self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._labels: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._used_labels: Counter[str] = Counter()
+        self._displaced: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._searches = 0
 
     def watch(self) -> None:
         register_module_parameter_registration_hook(self._note_parameter)
+        register_module_module_registration_hook(self._note_module)
         around(DistributedDataParallel, "__init__", after=self._note_wrapper)
         around(Optimizer, "__init__", after=self._note_optimizer)
 
@@ -75,8 +82,20 @@ class Weights:
         self.wrappers[model] = Wrapper(journal.site(), {id(p): p.requires_grad for p in named.values()}, ignored)
 
     @guarded("stale-optimizer")
+    def _note_module(self, parent: nn.Module, name: str, module: nn.Module) -> None:
+        if isinstance(old := parent._modules.get(name), nn.Module) and old is not module:
+            self._displaced.add(old)
+
+    def displaced(self) -> set[int]:
+        """The parameters of layers that others have taken the place of, and that the script still holds."""
+        return {
+            id(parameter) for module in self._displaced if module in self._roots for parameter in module.parameters()
+        }
+
+    @guarded("stale-optimizer")
     def _note_optimizer(self, _token: None, _result: None, optimizer: Optimizer, *_: Any, **__: Any) -> None:
         self.optimizers[optimizer] = journal.site()
+        self._pace.optimizers += 1
 
     def name_of(self, tensor: torch.Tensor) -> str | None:
         name = self._names.get(id(tensor))
