@@ -14,7 +14,6 @@ from abreast.check.records import Backward, Bits, Call, Closed, Draw, Fetched, I
 R = TypeVar("R")
 
 _MOST_OF_A_KIND = 50_000
-_EARLY_ROUNDS = 100
 
 
 class Trace:
@@ -77,7 +76,7 @@ class Evidence:
             for rank, traces in sorted(candidates.items())
         }
         self.trainers = {rank: trace for rank, trace in self.ranks.items() if trace.diet.passes}
-        self.early_rounds = list(islice(self.rounds(), _EARLY_ROUNDS))
+        self.early_rounds = list(islice(self.rounds(), records.EARLY_ROUNDS))
 
     def rounds(self) -> Iterator[dict[int, Round]]:
         """By rank, as long as all ranks that train have one."""

@@ -17,6 +17,9 @@ Sketches = dict[str, tuple[float, ...]]
 
 Ids = NDArray[np.int64]
 
+EARLY_ROUNDS = 60
+"""Only these have each rank's own gradients, which are judged on no others."""
+
 LEAVING = "the end of its work"
 """Stands among a rank's calls where it destroys its process group."""
 

@@ -15,7 +15,7 @@ from abreast.check.probe.forwards import Forwards
 from abreast.check.probe.hooks import around, guarded
 from abreast.check.probe.pacing import Pace
 from abreast.check.probe.weights import Weights
-from abreast.check.records import Backward, LastWeights, Pass, Round, Site, Sketches
+from abreast.check.records import EARLY_ROUNDS, Backward, LastWeights, Pass, Round, Site, Sketches
 
 _KINDS = ("replicas-diverge", "uneven-weighting", "gradient-scale")
 _MOST_PASSES = 256
@@ -83,7 +83,7 @@ class Rounds:
             journal.write(Backward(made.site))
             self.on_pass(made)
             self._follow(trained)
-            for loss in outputs:
+            for loss in outputs if self._pace.steps < EARLY_ROUNDS else ():
                 if isinstance(loss, torch.Tensor) and loss.numel() == 1:
                     for handle in graphs.watch_means(loss, made.means):
                         self._hooks.callback(handle.remove)
@@ -113,6 +113,9 @@ class Rounds:
                 self._hooked.add(name)
                 self.last_used[name] = self.passes
                 self.current.weights.setdefault(name, self._weights.first_seen[name])
+                if self._pace.steps >= EARLY_ROUNDS:
+                    self.current.local[name] = ()
+                    continue
                 if weight.grad is None:
                     self.current.local.pop(name, None)
                 self._hooks.callback(weight.register_hook(partial(self._add_local, self.current.local, name)).remove)
