@@ -125,8 +125,8 @@ def test_variables_stand_for_flags_and_flags_win(monkeypatch):
         monkeypatch.setenv(name, value)
     script("import os; print(os.environ['WORLD_SIZE'], os.environ['ROLE_NAME'])")
     assert said(launch("--role", "b", "train"), 2) == ["3 b"]
-    monkeypatch.setenv("PET_NNODES", "2")
-    assert "--nnodes 2 (from PET_NNODES) cannot be honoured" in launch("train", status=2).err
+    monkeypatch.setenv("PET_NNODES", "two")
+    assert "--nnodes two (from PET_NNODES) is no number of hosts" in launch("train", status=2).err
 
 
 def test_auto_starts_a_worker_for_each_core_and_cores_are_shared_out(monkeypatch):
@@ -270,10 +270,8 @@ def test_a_failure_in_a_run_is_told_once(fault, status, expected):
         ("run -n gpu train.py", "torch finds none"),
         ("run --max-restart 2 train.py", "Did you mean --max-restarts?"),
         ("run --hang-timeout nan train.py", "'nan' is not a number"),
-        ("run --nnodes=2 train.py", "--nnodes 2 cannot be honoured"),
-        ("run --node_rank=1 train.py", "--node-rank 1 cannot be honoured"),
-        ("run --master-addr other.invalid train.py", "--master-addr other.invalid cannot be honoured"),
-        ("run --rdzv-endpoint other.invalid:1 train.py", "--rdzv-endpoint other.invalid:1 cannot be honoured"),
+        ("run --node_rank=1 train.py", "--node-rank 1 needs more hosts than one"),
+        ("run --local-addr other.invalid train.py", "--local-addr other.invalid is not an address of this host"),
         ("run --rdzv-backend etcd train.py", "--rdzv-backend etcd cannot be honoured"),
         ("run --numa-binding node train.py", "--numa-binding node cannot be honoured"),
         ("run --tee 4 train.py", "--tee 4 names no streams"),
