@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Iterator, Mapping
-from hashlib import blake2b
+from hashlib import sha1
 from itertools import islice
 from typing import Any
 
@@ -31,19 +31,23 @@ def is_plain(tensor: object) -> bool:
 
 
 def sketch(tensor: torch.Tensor) -> tuple[float, ...]:
-    """Linear in the tensor, and about as long as it is."""
+    """Linear in the tensor, and about as long as it is. On small models, each call into torch counts."""
     with torch._C._DisableAutocast():
-        flat = tensor.detach().to_dense()
-        flat = (torch.view_as_real(flat) if flat.is_complex() else flat).reshape(-1)
-        flat = flat if flat.dtype is torch.float64 else flat.float()
-        if len(flat) > 4 * _FOLD:
-            body = len(flat) // _FOLD * _FOLD
-            flat = torch.cat([flat[:body].view(-1, _FOLD).mv(_directions(_FOLD, 1, flat)[0]), flat[body:]])
-        return tuple(_directions(len(flat), _PROJECTIONS, flat).mv(flat).tolist())
+        flat = tensor.detach()
+        if flat.dtype not in (torch.float32, torch.float64) or flat.layout is not torch.strided:
+            flat = torch.view_as_real(flat.to_dense()) if flat.is_complex() else flat.to_dense()
+            flat = flat if flat.dtype is torch.float64 else flat.float()
+        flat, kind = flat.flatten(), (flat.dtype, flat.device)
+        if (length := flat.numel()) > 4 * _FOLD:
+            body, rest = flat.split_with_sizes((length - length % _FOLD, length % _FOLD))
+            flat = torch.cat([body.view(-1, _FOLD).mv(_directions(_FOLD, 1, *kind)), rest])
+        return tuple(_directions(flat.numel(), _PROJECTIONS, *kind).mv(flat).tolist())
 
 
-def _directions(length: int, count: int, like: torch.Tensor) -> torch.Tensor:
-    return _normals(1 << length.bit_length(), count, like.dtype, like.device)[:, :length]
+@functools.lru_cache(4096)
+def _directions(length: int, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return _normals(1 << length.bit_length(), count, dtype, device)[:, :length].squeeze(0)
 
 
 @functools.cache
@@ -60,7 +64,7 @@ def checksum(tensor: torch.Tensor) -> int:
 
 def number_for(data: Any) -> int:
     """A 63-bit digest of bytes."""
-    return int.from_bytes(blake2b(data, digest_size=8).digest()) >> 1
+    return int.from_bytes(sha1(data, usedforsecurity=False).digest()[:8]) >> 1
 
 
 def parts_of(batch: Any) -> list[Any]:
