@@ -23,7 +23,7 @@ class Transformer(nn.Module):
         self.tokens, self.positions = nn.Embedding(256, 256), nn.Parameter(torch.zeros(128, 256))
         layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0, batch_first=True)
         self.layers, self.head = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False), nn.Linear(256, 256)
-        self.mask = nn.Transformer.generate_square_subsequent_mask(128)
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(128), persistent=False)
 
     def forward(self, tokens):
         return self.head(self.layers(self.tokens(tokens) + self.positions, self.mask, is_causal=True))
@@ -66,7 +66,7 @@ def adamw(model):
 def plain_steps(load, model, optimizer, backward=torch.Tensor.backward):
     """It reads shuffled rows by indexing, which is faster than a DataLoader."""
     data = load.data(100 * load.micro)
-    for rows in cycle(torch.randperm(len(data)).split(load.micro)):
+    for rows in cycle(torch.randperm(len(data)).to(data.tensors[0].device).split(load.micro)):
         backward(loss_of(model, *(tensor.index_select(0, rows) for tensor in data.tensors)))
         optimizer.step()
         optimizer.zero_grad()

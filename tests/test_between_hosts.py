@@ -80,6 +80,7 @@ def test_plain_data_crosses_the_wire_as_it_is():
     ]
     plain += [
         collections.Counter("aab"),
+        collections.defaultdict(list, a=[1]),
         Colour.RED,
         Record("a", (1, [2])),
         argparse.Namespace(a=1),
@@ -88,6 +89,10 @@ def test_plain_data_crosses_the_wire_as_it_is():
     ]
     found = wire.loads(wire.dumps(plain))
     assert (found, [type(one).__name__ for one in found]) == (plain, [type(one).__name__ for one in plain])
+    (record := Record("a", ())).__dict__["index"] = {"a": 0}
+    assert wire.loads(wire.dumps(record)).index == {"a": 0}
+    for lossy in (collections.deque([1], 3), collections.defaultdict(lambda: 1), np.ma.array([1], mask=[1])):
+        assert wire.obstacle(lossy) == type(lossy).__name__
     for tensor in (
         torch.randn(3, 4).T.bfloat16(),
         torch.empty(0, 2),

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -110,6 +112,38 @@ def test_a_host_with_a_folder_of_its_own_can_resume_the_run(bed):
     jobs[1].finish()
     assert weights("c/run") == weights("b/run") == alone()
     assert attempts("c/run") == [(3, 0), (2, 6)]
+
+
+def test_a_host_that_has_finished_and_is_gone_holds_up_no_report(bed):
+    text = """
+        import os, time
+        print("up", flush=True)
+        while os.environ["RANK"] == "0":
+            time.sleep(0.01)
+            assert not os.path.exists("fail")
+    """
+    first, second = bed.static(script(text), workers=(1, 1))
+    second.expect("up")
+    time.sleep(1)  # If b's end is not known by then, b is reported as lost.
+    bed.b.power_off()
+    Path("fail").touch()
+    assert re.search("AssertionError|lost b", first.finish(1).err)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("--node-rank 0 --master-addr 0.0.0.0", "--node-rank 1 --master-addr 10.77.0.1"),
+        ("--node-rank 0 --rdzv-endpoint 10.77.0.1", "--node-rank 1 --rdzv-endpoint 10.77.0.1"),
+        ("--rdzv-endpoint 10.77.0.1 --local-addr 10.77.1.1", "--rdzv-endpoint 10.77.0.1 --local-addr 10.77.1.2"),
+    ],
+)
+def test_hosts_meet_with_the_flags_that_torchrun_users_give(bed, first, second):
+    for number, host in enumerate((bed.a, bed.b), 1):
+        host.call("ip", "address", "add", f"10.77.1.{number}/24", "dev", "eth0")
+    text = script("import torch.distributed as d; d.init_process_group('gloo'); d.barrier(); print('met')")
+    jobs = [bed.start(host, "--nnodes", 2, *own.split(), text) for host, own in [(bed.a, first), (bed.b, second)]]
+    assert all("met" in job.finish().out for job in jobs)
 
 
 STOCK = """

@@ -222,6 +222,15 @@ def test_never_begins_anew_and_keeps_the_earlier_run():
     assert outcome("run/earlier-1") == before != outcome("run")
 
 
+def test_despite_never_a_restart_resumes_the_run_of_its_own_launch_and_no_other(monkeypatch):
+    train(plain, "run")
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+    monkeypatch.setenv("ABREAST_LAUNCH_ID", "second")
+    for _ in range(2):
+        train(plain, "run", resume="never")
+        assert [path.name for path in Path("run").glob("earlier-*")] == ["earlier-1"]
+
+
 def test_a_loop_that_was_left_goes_on():
     def leaving(run, tick, at):
         model = network()

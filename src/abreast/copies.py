@@ -23,6 +23,7 @@ class Holding(NamedTuple):
 
     run: str | None
     step: int
+    attempts: int
 
 
 def find_keepers(transport: Transport, path: Path) -> list[int]:
@@ -48,11 +49,16 @@ def find_keepers(transport: Transport, path: Path) -> list[int]:
 
 
 def spread_newest(transport: Transport, folder: Folder | None) -> int | None:
-    """Gives every keeper the run that has come farthest. Returns the rank that it came from, if rank 0 lacked it."""
+    """Gives every keeper the latest state of the run. Returns the rank that it came from, if rank 0 lacked it."""
     holdings = [held and Holding(*held) for held in transport.exchange(_ACTIVITY, folder and _holding(folder))]
     candidates = {rank: held for rank, held in enumerate(holdings) if held and held.step}
-    if 0 in candidates:  # Another run in another host's folder is not this one's future.
-        candidates = {rank: held for rank, held in candidates.items() if held.run == holdings[0].run}
+    if first := candidates.get(0):
+        # Only rank 0's history is whole, so it yields only to a copy of its run that has gone on without it.
+        candidates = {
+            rank: held
+            for rank, held in candidates.items()
+            if rank == 0 or (held.run == first.run and held.attempts > first.attempts)
+        }
     source = max(candidates, key=lambda rank: candidates[rank].step, default=None)
     if source is None or all(held in (None, holdings[source]) for held in holdings):
         return None
@@ -61,7 +67,7 @@ def spread_newest(transport: Transport, folder: Folder | None) -> int | None:
     try:
         _send(transport, source, folder, draft)
         if folder is not None and draft is not None:
-            _install(folder, draft, is_same_run=own.run == holdings[source].run)
+            _install(folder, draft, is_same_run=own.run == holdings[source].run, keeps_logs=transport.rank == 0)
     except OSError as error:
         raise cannot_write(folder and folder.path, error) from error
     finally:
@@ -71,9 +77,9 @@ def spread_newest(transport: Transport, folder: Folder | None) -> int | None:
 
 
 def _holding(folder: Folder) -> Holding:
-    run = (folder.read_run() or {}).get("id")
-    newest = Shelf(folder.path / formats.CHECKPOINTS).newest(run) if run else None
-    return Holding(run, newest.contents["step"] if newest else 0)
+    document = folder.read_run() or {}
+    newest = Shelf(folder.path / formats.CHECKPOINTS).newest(run) if (run := document.get("id")) else None
+    return Holding(run, newest.contents["step"] if newest else 0, len(document.get("attempts", ())))
 
 
 def _files(folder: Folder) -> list[tuple[str, int]]:
@@ -100,7 +106,7 @@ def _send(transport: Transport, source: int, folder: Folder | None, draft: Path 
                     writing.write(piece)
 
 
-def _install(folder: Folder, draft: Path, *, is_same_run: bool) -> None:
+def _install(folder: Folder, draft: Path, *, is_same_run: bool, keeps_logs: bool) -> None:
     """The checkpoints come last, so that a kill leaves none without its history."""
     if not is_same_run:
         folder.set_run_aside(has_checkpoints=not Shelf(folder.path / formats.CHECKPOINTS).is_empty)
@@ -110,7 +116,8 @@ def _install(folder: Folder, draft: Path, *, is_same_run: bool) -> None:
         *draft.glob(f"{formats.CHECKPOINTS}/*"),
     ]:
         target = folder.path / path.relative_to(draft)
-        if path.is_dir() and target.exists():  # Perhaps damaged, and in any case not lost.
+        is_kept = path.is_dir() or (keeps_logs and path.name in (formats.HISTORY, formats.LAYERS))
+        if is_kept and target.exists():  # Perhaps damaged, and in any case not lost.
             target.rename(target.with_name(f"replaced-{secrets.token_hex(4)}-{target.name}"))
         if path.exists():
             target.parent.mkdir(exist_ok=True)

@@ -24,6 +24,10 @@ def is_loopback(host: str) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
+def is_wildcard(host: str) -> bool:
+    return host.strip("[]") in ("0.0.0.0", "::")
+
+
 def resolve(host: str) -> str:
     """Raises OSError. IPv4 comes first, as in Gloo."""
     try:

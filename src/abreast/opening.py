@@ -42,8 +42,21 @@ def new_run(wishes: Wishes, settings: dict[str, Any], name: str = "") -> Documen
         "state": "",
         "config": formats.plain(wishes.config),
         "settings": settings,
+        "launch": _launch_id(),
         "attempts": [],
     }
+
+
+def _launch_id() -> str | None:
+    return os.environ.get("ABREAST_LAUNCH_ID") or os.environ.get("TORCHELASTIC_RUN_ID")
+
+
+def resume_after_restart(resume: str, folder: Folder | None) -> str:
+    """A restart goes on with what its job has begun. The job may not have come as far as that."""
+    if resume != "never" or folder is None or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
+        return resume
+    earlier = folder.read_run()
+    return "auto" if earlier is None or earlier.get("launch") == _launch_id() else resume
 
 
 def open_run(

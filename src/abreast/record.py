@@ -15,7 +15,7 @@ from abreast.checkpoint.shelf import Checkpoint, Shelf
 from abreast.checkpoint.snapshot import require_storable
 from abreast.context import Context
 from abreast.errors import AbreastError, cannot_write
-from abreast.opening import Wishes, new_run, open_run
+from abreast.opening import Wishes, new_run, open_run, resume_after_restart
 from abreast.resuming import Resumption
 from abreast.saving import Saver
 from abreast.tracking import formats
@@ -54,14 +54,11 @@ class Record:
     def open(self, wishes: Wishes) -> None:
         context, transport = self._context, self._context.transport
         self._hosts = transport.exchange("abreast.start", network.host_name())
-        path, resume = transport.exchange("abreast.start", (wishes.folder and os.fspath(wishes.folder), wishes.resume))[
-            0
-        ]
+        path = transport.exchange("abreast.start", wishes.folder and os.fspath(wishes.folder))[0]
         keepers = [0] if path is None else copies.find_keepers(transport, Path(path).expanduser())
-        wishes = (
-            wishes if transport.rank == 0 else replace(wishes, folder=path, resume=resume, trackers=(), progress=False)
-        )
-        self._on_first_worker(partial(self._lock_folder, path))
+        if transport.rank:
+            wishes = replace(wishes, folder=path, trackers=(), progress=False)
+        wishes = replace(wishes, resume=self._on_first_worker(partial(self._take_folder, wishes)))
         if keepers[1:]:
             self._open_copies(keepers, wishes)
         found = self._on_first_worker(partial(self._open_files, wishes))
@@ -90,13 +87,15 @@ class Record:
             raise found
         return found
 
-    def _lock_folder(self, path: str | os.PathLike[str] | None) -> None:
-        self._folder = None if path is None else Folder(path)
+    def _take_folder(self, wishes: Wishes) -> str:
+        """Returns how to resume."""
+        self._folder = None if wishes.folder is None else Folder(wishes.folder)
+        return resume_after_restart(wishes.resume, self._folder)
 
     def _open_copies(self, keepers: list[int], wishes: Wishes) -> None:
         context = self._context
         if context.transport.rank in keepers[1:]:
-            self._lock_folder(wishes.folder)
+            self._take_folder(wishes)
         source = None if wishes.resume == "never" else copies.spread_newest(context.transport, self._folder)
         others = ", ".join(self._hosts[rank] for rank in keepers[1:6]) + " and more" * bool(keepers[6:])
         words = f"the folder {wishes.folder} on {self._hosts[0]} is not shared with {others}, so "

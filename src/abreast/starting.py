@@ -136,5 +136,4 @@ def _resume_choice(resume: str) -> str:
         resume = os.environ.get("ABREAST_RESUME") or resume
     if resume not in RESUME_CHOICES:
         raise UsageError(f"resume is {resume!r}. Choose one of {', '.join(RESUME_CHOICES)}.")
-    # A restart is to go on with what the first attempt has begun.
-    return "auto" if resume == "never" and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" else resume
+    return resume

@@ -35,7 +35,7 @@ def add_ssh(flag: Callable[..., None]) -> None:
 def add(flag: Callable[..., None]) -> None:
     add_ssh(flag)
     flag("--nnodes", "N", "how many hosts, or MIN:MAX if they may come and go", None, "--nnodes", "--nnode")
-    flag("--node-rank", "R", "this host's number, from 0", 0, type=number(int, 0))
+    flag("--node-rank", "R", "this host's number, from 0", None, type=number(int, 0))
     flag("--master-addr", "HOST", "that of host 0", None)
     flag("--master-port", "PORT", "(default: a free one, or 29500 with --master-addr)", 0, type=number(int, 0, 65535))
     flag("--rdzv-endpoint", "HOST[:PORT]", "where hosts meet, in place of the three flags before", None)
@@ -75,7 +75,11 @@ def start_remotes(arguments: argparse.Namespace) -> None:
     _options(arguments)
     access = ssh.Access(command, arguments.remote_python or sys.executable, arguments.export.split(","))
     endpoint, port = _endpoint(arguments)
-    sys.exit(ssh.Fleet(hosts, access).run(sys.argv[1:], endpoint, port, fewest))
+    sys.exit(
+        ssh.Fleet(hosts, access, getattr(arguments, "shutdown_timeout", None) or 0).run(
+            sys.argv[1:], endpoint, port, fewest
+        )
+    )
 
 
 def assigned_workers() -> int | None:
@@ -121,14 +125,14 @@ def _cluster(arguments: argparse.Namespace, endpoint: str | None, port: int) -> 
     is_static = arguments.rdzv_backend == "static" or (arguments.rdzv_backend is None and fewest == most)
     if is_static and fewest < most:
         raise UsageError("The static backend cannot take hosts that come and go. Give --rdzv-backend c10d.")
-    if arguments.node_rank >= most:
+    if (node_rank := arguments.node_rank or 0) >= most:
         raise UsageError(f"{as_given(arguments, '--node-rank')} is too high for {most} hosts. They count from 0.")
     if arguments.rdzv_endpoint and arguments.rdzv_endpoint.endswith(":0"):
         raise UsageError(f"{as_given(arguments, '--rdzv-endpoint')} leaves the other hosts no port to find. Name one.")
     # Without a backend or a node rank, an endpoint is taken to be for hosts that are numbered as they come.
-    is_static &= not (arguments.rdzv_backend is None and arguments.rdzv_endpoint and not arguments.node_rank)
+    is_static &= not (arguments.rdzv_backend is None and arguments.rdzv_endpoint and arguments.node_rank is None)
     port = port or (_STATIC_PORT if is_static or not arguments.rdzv_endpoint else _C10D_PORT)
-    return Cluster(fewest, most, endpoint or "127.0.0.1", port, arguments.node_rank if is_static else None)
+    return Cluster(fewest, most, endpoint or "127.0.0.1", port, node_rank if is_static else None)
 
 
 def _nodes(arguments: argparse.Namespace) -> tuple[int, int]:

@@ -24,6 +24,7 @@ class Layout:
     master: tuple[str, int]
     """The address and port of the workers' store, which is on the first host."""
     run_id: str
+    launch_id: str
     attempt: int
     failures: int
     """The earlier attempts that count against --max-restarts."""

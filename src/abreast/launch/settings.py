@@ -74,6 +74,8 @@ class Settings:
     stop_signals: tuple[str, ...] = STOP_SIGNALS
     port: int = 0
     run_id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    launch_id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    """The user may give two jobs one `run_id`, but not this."""
     role: str = "default"
     start_method: str = "auto"
     serve_gloo: bool = False

@@ -48,6 +48,7 @@ def environment(settings: Settings, layout: Layout, rank: int, address: str) -> 
         "MASTER_PORT": str(layout.master[1]),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "TORCHELASTIC_RUN_ID": layout.run_id,
+        "ABREAST_LAUNCH_ID": layout.launch_id,
         "TORCHELASTIC_RESTART_COUNT": str(layout.attempt),
         "TORCHELASTIC_MAX_RESTARTS": str(settings.max_restarts),
         "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(settings.stop_signals),

@@ -69,7 +69,7 @@ class Supervisor:
                         return self._fail(report, cause)
             elif not crew.running and not self._signals.pending:
                 self._show_unclaimed(after=0)
-                self._peers.publish(is_done=True)
+                self._council.declare_done()
                 if self._council.all_are_done:
                     return Ending()
             elif (hang := self._look_for_hang()) and not self._council.verdict():

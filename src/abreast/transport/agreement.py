@@ -28,6 +28,8 @@ class Card(NamedTuple):
     processor: str
     master: str | None
     """The address at which it has reached the store."""
+    address: str | None
+    """Its own, towards that. Clones of a machine or a container can have one name."""
 
 
 class Agreement(NamedTuple):
@@ -48,11 +50,12 @@ def processor_of(device: torch.device) -> str:
 
 def agree(store: dist.Store, place: Place, choice: str, device: torch.device) -> Agreement:
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
-    own = Card(network.host_name(), versions(), choice, device.type, gpu, processor_of(device), _master(store))
+    own = Card(network.host_name(), versions(), choice, device.type, gpu, processor_of(device), *_route(store))
     store.set(f"card/{place.rank}", json.dumps(own))
     wait_for_all(store, keys := [f"card/{rank}" for rank in range(place.workers)])
     cards = [Card(*json.loads(store.get(key))) for key in keys]
-    crosses_hosts = len({card.host for card in cards}) > 1 or place.local_workers not in (None, place.workers)
+    crosses_hosts = len({(card.host, card.address) for card in cards}) > 1
+    crosses_hosts |= place.local_workers not in (None, place.workers)
 
     def sides(field: str) -> str | None:
         values = {rank: getattr(card, field) + f", on {card.host}" * crosses_hosts for rank, card in enumerate(cards)}
@@ -81,11 +84,11 @@ def has_a_gpu_each(gpus: Sequence[str | None]) -> bool:
     return None not in gpus and len(set(gpus)) == len(gpus)
 
 
-def _master(store: dist.Store) -> str | None:
+def _route(store: dist.Store) -> tuple[str | None, str | None]:
     with contextlib.suppress(OSError):
         if isinstance(tcp := innermost(store), dist.TCPStore):
-            return network.resolve(tcp.host)
-    return None
+            return (master := network.resolve(tcp.host)), network.address_towards(master)
+    return None, None
 
 
 def _own_address(place: Place, cards: Sequence[Card]) -> str | None:

@@ -18,6 +18,7 @@ from abreast.nested import host_bytes
 
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque, torch.Size)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, list, set, dict)}
 _FROM_TEXT = {"path": pathlib.Path, "device": torch.device, "complex": complex, "int": lambda text: int(text, 16)}
 
 
@@ -60,15 +61,22 @@ def _encode(value: Any, blobs: list[bytes]) -> Any:
     kind = type(value)
     if value is None or kind in (bool, float, str) or (kind is int and abs(value) < 1 << 64):
         return value
-    if kind in _COLLECTIONS.values():
+    if kind in _COLLECTIONS.values() and getattr(value, "maxlen", None) is None:
         return [kind.__name__, each(value)]
-    if kind in _MAPPINGS.values() or kind is collections.defaultdict:
-        return [kind.__name__ if kind in _MAPPINGS.values() else "dict", each(value), each(value.values())]
+    if kind in _MAPPINGS.values():
+        return [kind.__name__, each(value), each(value.values())]
+    if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
+        return ["defaultdict", value.default_factory.__name__, _encode(dict(value), blobs)]
     if kind in (bytes, bytearray):
         return [kind.__name__, stored(value)]
     if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized:
-        return ["tensor", stored(host_bytes(value).tobytes()), str(value.dtype), list(value.shape)]
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and not value.dtype.names:
+        facts = str(value.dtype), list(value.shape), value.is_cuda, value.requires_grad
+        return ["tensor", stored(host_bytes(value).tobytes()), *facts]
+    if (
+        (kind in (np.ndarray, np.memmap) or isinstance(value, np.generic))
+        and not value.dtype.hasobject
+        and not value.dtype.names
+    ):
         return ["array", stored(value.tobytes()), value.dtype.str, value.shape, isinstance(value, np.generic)]
     if kind in (torch.dtype, torch.device, complex, int) or isinstance(value, pathlib.PurePath):
         return [
@@ -93,7 +101,8 @@ def _fields(value: Any) -> dict[str, Any] | None:
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
     if dataclasses.is_dataclass(type(value)) and not isinstance(value, dict | list):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        declared = {one.name: getattr(value, one.name) for one in dataclasses.fields(value) if hasattr(value, one.name)}
+        return declared | getattr(value, "__dict__", {})
     return vars(value) if type(value) in (SimpleNamespace, argparse.Namespace) else None
 
 
@@ -119,13 +128,10 @@ def _decode(node: Any, blobs: list[bytearray]) -> Any:
     match kind:
         case "bytes" | "bytearray":
             return bytes(blobs[first]) if kind == "bytes" else blobs[first]
+        case "defaultdict":
+            return collections.defaultdict(_FACTORIES[first], _decode(rest[0], blobs))
         case "tensor":
-            raw = torch.tensor(np.frombuffer(blobs[first], np.uint8))
-            return (
-                raw.view(_dtype(rest[0])).view(rest[1])
-                if len(raw)
-                else torch.empty(0, dtype=_dtype(rest[0])).view(rest[1])
-            )
+            return _tensor(blobs[first], *rest)
         case "array":
             array = np.frombuffer(blobs[first], np.dtype(rest[0])).reshape(rest[1])
             return array[()] if rest[2] else array
@@ -138,6 +144,12 @@ def _decode(node: Any, blobs: list[bytearray]) -> Any:
         case "object":
             return _rebuilt(_find(first, rest[0]), rest[0], _decode(rest[1], blobs))
     raise NotDataError(kind)
+
+
+def _tensor(data: bytearray, dtype: str, shape: list[int], is_cuda: bool, requires_grad: bool) -> torch.Tensor:
+    raw = torch.tensor(np.frombuffer(data, np.uint8))
+    tensor = (raw.view(_dtype(dtype)) if data else torch.empty(0, dtype=_dtype(dtype))).view(shape)
+    return (tensor.cuda() if is_cuda and torch.cuda.is_available() else tensor).requires_grad_(requires_grad)
 
 
 def _dtype(name: str) -> torch.dtype:
@@ -160,7 +172,10 @@ def _rebuilt(kind: Any, name: str, fields: dict[str, Any]) -> Any:
         return kind(**fields)
     if not dataclasses.is_dataclass(kind) or hasattr(kind, "__del__"):
         raise NotDataError(name)
-    made = object.__new__(kind)
-    for field in dataclasses.fields(kind):
-        object.__setattr__(made, field.name, fields[field.name])
+    made, declared = object.__new__(kind), {field.name for field in dataclasses.fields(kind)}
+    for field, value in fields.items():
+        if field in declared:
+            object.__setattr__(made, field, value)
+        else:  # Past any property, which would run code.
+            vars(made)[field] = value
     return made

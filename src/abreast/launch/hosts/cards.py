@@ -27,6 +27,7 @@ class Card:
     port: int
     """For the workers' store, should it be the first host."""
     run_id: str
+    launch_id: str
     attempt: int
     failures: int
 
@@ -65,7 +66,8 @@ def layout_of(cards: Sequence[Card], index: int) -> Layout:
         for card, address, ranks in zip(cards, addresses, bounds, strict=True)
     ]
     counts = max(card.attempt for card in cards), max(card.failures for card in cards)
-    return Layout(tuple(hosts), index, addresses[index], (addresses[0], cards[0].port), cards[0].run_id, *counts)
+    eldest, master = max(cards, key=lambda card: card.attempt), (addresses[0], cards[0].port)
+    return Layout(tuple(hosts), index, addresses[index], master, eldest.run_id, eldest.launch_id, *counts)
 
 
 def who_is_missing(present: Sequence[Card], cluster: Cluster, earlier: Layout | None) -> str:
@@ -76,4 +78,10 @@ def who_is_missing(present: Sequence[Card], cluster: Cluster, earlier: Layout | 
         missing = [cluster.names[rank] if cluster.names else f"the host with --node-rank {rank}" for rank in absent]
     here = f"{len(present)} of {cluster.fewest} hosts {'has' if len(present) == 1 else 'have'} come"
     here += f" ({', '.join(names[:8])})" if names else ""
-    return printable(f"{here}, but not {', '.join(missing[:8])}" if missing else here)
+    if missing:
+        here += f", but not {', '.join(missing[:8])}"
+    elif len(present) >= cluster.fewest and earlier is None:
+        return f"the job has no room for another host, as it takes at most {cluster.most}"
+    if network.is_loopback(cluster.endpoint) and not network.is_wildcard(cluster.endpoint):
+        here += f"; no other machine can reach {cluster.endpoint}, so give the address by which they know this one"
+    return printable(here)

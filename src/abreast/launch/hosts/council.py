@@ -33,7 +33,7 @@ class Council:
         self._survey = survey
         self._question = 0
         self._answered = 0
-        self._has_answered_finally = False
+        self._has_answered_finally = self._is_done = False
 
     def _others(self, key: str) -> list[Any]:
         return [status[key] for status in self._peers.statuses.values() if status.get(key)]
@@ -49,6 +49,10 @@ class Council:
     @property
     def all_are_done(self) -> bool:
         return len(self._others("is_done")) == len(self._peers.statuses)
+
+    def declare_done(self) -> None:
+        self._is_done = True
+        self._peers.publish(is_done=True)
 
     def answer(self) -> None:
         question, final = max(self._others("question"), default=(0, False))
@@ -68,9 +72,13 @@ class Council:
             return [states for number, states in self._others("answer") if number >= self._question]
 
         def is_due() -> bool:
-            return len(answers()) + len(self._others("has_parted")) < len(self._peers.statuses)
+            return any(
+                status.get("answer", [0])[0] < self._question and not status.get("has_parted")
+                for index, status in self._peers.statuses.items()
+                if index not in self._peers.silent
+            )
 
-        while is_due() and self.verdict() is None:
+        while is_due() and not self._peers.is_cut_off and self.verdict() is None:
             step()
         return {rank: _state(fields) for states in answers() for rank, fields in states}
 
@@ -99,7 +107,7 @@ class Council:
             return Verdict(
                 f"{report} It is down, its launcher was killed, or the network is cut.", 1, cluster.is_elastic
             )
-        if peers.waiting and not self._others("is_done"):
+        if peers.waiting and not self._is_done and not self._others("is_done"):
             return Verdict("another host is joining", 1, regroups=True, is_gentle=True)
         return None
 

@@ -51,8 +51,8 @@ class Peers:
         """The first host also gets the socket for the workers' store, bound so that nobody can take its port."""
         listener = ports.listen(self._settings.port)
         host = Host(network.host_name(), range(self._settings.workers))
-        master = listener.getsockname()[:2]
-        return Layout((host,), 0, network.LOOPBACK, master, self._settings.run_id, attempt, failures), listener
+        master, ids = listener.getsockname()[:2], (self._settings.run_id, self._settings.launch_id)
+        return Layout((host,), 0, network.LOOPBACK, master, *ids, attempt, failures), listener
 
     def serve(self, selector: selectors.BaseSelector, clock: Callable[[], float]) -> None:
         """Until the next meeting."""
@@ -89,7 +89,8 @@ class Network(Peers):
         self._line: Line | None = None
         self._listener: socket.socket | None = None
         self._clock, self._heard = time.monotonic, 0.0
-        self._obstacle = ""
+        self._obstacle = self._kept_at = ""
+        self._has_parted = False
 
     def meet(self, attempt: int, failures: int) -> tuple[Layout, socket.socket | None]:
         if self.is_cut_off:
@@ -148,14 +149,14 @@ class Network(Peers):
         cluster, settings = self._cluster, self._settings
         try:
             self._keeper = self._keeper or self._start_keeper()
-            reached = network.resolve(
-                cluster.local_address if self._keeper and cluster.local_address else cluster.endpoint
-            )
+            reached = network.resolve(self._kept_at or cluster.endpoint)
         except socket.gaierror:
             reached = ""
         obstacle = None if self._keeper and reached else network.obstacle(cluster.endpoint, cluster.port, 2.0)
         if obstacle or not reached:
             self._obstacle = obstacle or self._obstacle
+            if self._layout is not None:
+                self._obstacle = f"{cluster.endpoint}, where the hosts meet, has not come back"
             time.sleep(0.2)
             return
         self._obstacle = (
@@ -163,13 +164,15 @@ class Network(Peers):
         )
         self._liaison = self._liaison or self._start_liaison(reached)
         address = network.resolve(cluster.local_address) if cluster.local_address else network.address_towards(reached)
-        if network.is_loopback(address) and not network.is_loopback(cluster.endpoint):
+        if network.is_loopback(address) and (
+            network.is_wildcard(cluster.endpoint) or not network.is_loopback(cluster.endpoint)
+        ):
             address = ""
         self._listener = network.listen(address, 0)
         nodes = f"{cluster.fewest}:{cluster.most}" if cluster.is_elastic else str(cluster.most)
         facts = network.host_name(), settings.workers, cluster.node_rank, nodes, versions(), self._keeper is not None
-        run_id = self._layout.run_id if self._layout else settings.run_id
-        card = Card(*facts, address, reached, self._listener.getsockname()[1], run_id, attempt, failures)
+        known, port = self._layout or settings, self._listener.getsockname()[1]
+        card = Card(*facts, address, reached, port, known.run_id, known.launch_id, attempt, failures)
         assert self._line is not None
         self._line.send(meet=asdict(card))
         self._heard = self._clock()
@@ -183,8 +186,8 @@ class Network(Peers):
         if cluster.is_host is False or cluster.node_rank:
             return None
         address = network.listening_address(cluster.endpoint)
-        if cluster.local_address and (must or address is not None):
-            address = network.resolve(cluster.local_address)
+        if cluster.local_address and (address == "" or (must and address is None)):
+            address = self._kept_at = network.resolve(cluster.local_address)
         if address is None and must:
             raise UsageError(
                 f"{cluster.endpoint} is not an address of {network.host_name()}, which is to be the first host. "
@@ -244,6 +247,8 @@ class Network(Peers):
             if "statuses" in message:
                 self._heard, self.silent, self.waiting = self._clock(), message["silent"], message["waiting"]
                 self.statuses |= {index: status for index, status in message["statuses"] if index in self.statuses}
+                own = (status for index, status in message["statuses"] if index not in self.statuses)
+                self._has_parted |= any(status.get("has_parted") for status in own)
         return self._line.is_open
 
     def publish(self, **news: Any) -> None:
@@ -267,15 +272,19 @@ class Network(Peers):
             connection.close()
 
     def part(self, *, has_succeeded: bool) -> None:
-        """The store stays until the others have read how the job ended."""
+        """A host stays until the store has its last status, and the store until the others have read the end."""
         if self._line is None or self.is_cut_off:
             return
         if has_succeeded and self._keeper is not None:
             self._line.send(close=True)
         self.publish(has_parted=True)
-        seconds = _PARTING_SECONDS if self._keeper else 0.1
-        began, least = time.monotonic(), 1.2 if self._keeper and (self.waiting or not self.statuses) else 0.1
+        seconds = self._cluster.patience if has_succeeded else _PARTING_SECONDS
+        # Hosts that wait to join need a moment to hear that the job is closed.
+        least = 1.2 if self._keeper and (self.waiting or not self.statuses) else 0.1
+        began = time.monotonic()
         while (spent := time.monotonic() - began) < seconds and self._hear(0.02):
             gone = (status.get("has_parted") or index in self.silent for index, status in self.statuses.items())
-            if spent > least * self._cluster.is_elastic and self.statuses and all(gone):
+            if self._keeper is None and (self._has_parted or self._layout is None):
+                return
+            if self._keeper and self._layout and spent > least * self._cluster.is_elastic and all(gone):
                 return

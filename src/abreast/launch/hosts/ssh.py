@@ -56,7 +56,9 @@ class _Connection:
         self.greeting: dict[str, Any] | None = None
         self.early_errors = b""
         tether = [access.python, "-P", "-m", "abreast.launch.hosts.tether"]
-        if path := os.environ.get("PYTHONPATH"):
+        if remote.destination == "localhost":  # The user's own login says nothing of how the hosts reach each other.
+            tether[:0] = ["env", "-u", "SSH_CONNECTION"]
+        elif path := os.environ.get("PYTHONPATH"):
             tether[:0] = ["env", f"PYTHONPATH={path}"]
         command = [*access.ssh, *_OPTIONS, remote.destination, shlex.join(tether)]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -105,8 +107,9 @@ def _show(line: bytes, stream: Any) -> None:
 
 
 class Fleet:
-    def __init__(self, remotes: Sequence[Remote], access: Access) -> None:
+    def __init__(self, remotes: Sequence[Remote], access: Access, shutdown_timeout: float = 0) -> None:
         self._access = access
+        self._straggler_seconds = _STRAGGLER_SECONDS + shutdown_timeout
         self._selector = selectors.DefaultSelector()
         self._connections = [_Connection(remote, access) for remote in remotes]
         for connection in self._connections:
@@ -187,7 +190,7 @@ class Fleet:
                     notify(printable(f"the ssh connection to {one.remote.name} has broken"))
                 if len(left) < fewest or one is self._connections[0]:
                     is_refused = one.process.returncode in (0, 2)
-                    deadline = min(deadline, time.monotonic() + (5 if is_refused else _STRAGGLER_SECONDS))
+                    deadline = min(deadline, time.monotonic() + (5 if is_refused else self._straggler_seconds))
 
     def _hang_up(self) -> None:
         """Each tether then ends what is left of its job."""
