@@ -213,21 +213,21 @@ def test_ranks_of_two_jobs_can_meet_at_a_scripts_own_loopback_port():
         ("os.environ.setdefault('TORCH_LOGS', 'dynamo')", True),
         ("os.environ.update(MKL_NUM_THREADS='1')", True),
         ("os.environ[name] = '1'", True),
-        ("from setup import threads", True),
+        ("from prepare import threads", True),
         ("from dotenv import load_dotenv", True),
         ("os.environ['CUDA_VISIBLE_DEVICES'] = os.environ['OMP_NUM_THREADS']", False),
         ("import torch.nn; os.environ['OMP_NUM_THREADS'] = '3'", False),
         ("import torch; os.environ['TORCH_COMPILE_DISABLE'] = '1'", True),
         ("import torch, caches", True),
         ("env = os.environ; env['OMP_NUM_THREADS'] = '3'", True),
-        ("import setup.deep.module", True),
+        ("import prepare.deep.module", True),
         ("import model; os.environ['OMP_NUM_THREADS'] = '3'", False),
         ("this is no Python", False),
     ],
 )
 def test_a_script_that_prepares_for_torchs_import_needs_a_fresh_interpreter(before, fresh):
-    script("from os import environ\nenviron['OMP_NUM_THREADS'] = '3'", "setup/threads.py")
-    script("from .. import threads", "setup/deep/module.py")
+    script("from os import environ\nenviron['OMP_NUM_THREADS'] = '3'", "prepare/threads.py")
+    script("from .. import threads", "prepare/deep/module.py")
     script("import os; os.environ.setdefault('TORCHINDUCTOR_CACHE_DIR', 'cache')", "caches.py")
     script("import torch", "model.py")
     assert preflight.needs_fresh_interpreter(Script(script(f"import os\n{before}\nimport torch"), ())) is fresh
