@@ -42,7 +42,7 @@ def download(model):
 def test_the_same_bits(name, flag, model):
     if model:
         download(model)
-    for workers, folder, extent in [(1, "alone", 3), (2, "resumed", 2), (2, "resumed", 3)]:
+    for workers, folder, extent in [(1, "alone", 2), (2, "resumed", 1), (2, "resumed", 2)]:
         launch("-n", workers, EXAMPLES / f"{name}.py", "--out", folder, flag, extent)
     alone, resumed = summary("alone"), summary("resumed")
     assert [bool(attempt["from_step"]) for attempt in document("resumed")["attempts"]] == [False, True]

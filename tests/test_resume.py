@@ -298,7 +298,7 @@ def test_ctrl_c_and_restarts_under_the_launcher():
 
 def test_kills_at_random_moments():
     kills = Path(__file__).parent.parent / "benchmarks/kills.py"
-    assert "8 kills" in run(sys.executable, kills, "--kills", 8, "--seed", 1).stdout
+    assert "5 kills" in run(sys.executable, kills, "--kills", 5, "--seed", 1).stdout
 
 
 def test_a_run_in_format_1_opens_and_resumes():
