@@ -19,7 +19,7 @@ from torch import nn
 from workers import agreed, outcomes, rank, results
 
 import abreast
-from abreast import cores
+from abreast import cores, memfd
 from abreast.transport.segment import Segment
 
 KERNEL = Path(__file__).parent.parent / "src/abreast/transport/kernel"
@@ -45,7 +45,7 @@ def limit_segments(nbytes):
     [
         (lose_kernel, "without its C kernel"),
         (lambda: rank() == 1 and lose_kernel(), "without its C kernel"),
-        (lambda: delattr(os, "memfd_create"), "needs Linux"),
+        (lambda: setattr(memfd, "_create", None), "needs Linux"),
         (lambda: limit_segments(1000), "could not create a shared segment"),
         (lambda: limit_segments(1 << 20), "MB of shared memory could not be had"),
     ],

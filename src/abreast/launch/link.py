@@ -15,7 +15,7 @@ import tempfile
 from types import TracebackType
 from typing import IO
 
-from abreast import activity
+from abreast import activity, memfd
 from abreast.launch import briefing
 from abreast.launch.diagnosis import diagnose
 from abreast.launch.failure import Failure
@@ -111,8 +111,8 @@ def _report_or_print(kind: type[BaseException], error: BaseException, trace: Tra
 
 
 def _nameless_file() -> IO[bytes]:
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("abreast-link"), "r+b", buffering=0)
+    if memfd.is_available():
+        return open(memfd.create("abreast-link"), "r+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)
 
 

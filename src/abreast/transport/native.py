@@ -3,14 +3,13 @@
 import contextlib
 import json
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torch.distributed import Store
 
-from abreast import cores, network
+from abreast import cores, memfd, network
 from abreast.plan import Hosts
 from abreast.transport.lookout import Lookout
 from abreast.transport.segment import Segment
@@ -49,7 +48,7 @@ class Membership:
 
 def obstacle() -> str | None:
     """Why this process cannot use shared memory at all, if it cannot."""
-    if sys.platform != "linux" or not hasattr(os, "memfd_create"):
+    if not memfd.is_available():
         return "shared memory needs Linux with memfd_create"
     try:
         import abreast.transport._kernel  # noqa: F401

@@ -9,6 +9,8 @@ import mmap
 import os
 import secrets
 
+from abreast import memfd
+
 
 class Segment:
     def __init__(self, descriptor: int) -> None:
@@ -22,7 +24,7 @@ class Segment:
 
     @classmethod
     def create(cls, nbytes: int) -> "Segment":
-        descriptor = os.memfd_create(f"abreast-{secrets.token_hex(12)}")
+        descriptor = memfd.create(f"abreast-{secrets.token_hex(12)}")
         try:
             os.fchmod(descriptor, 0o600)
             os.ftruncate(descriptor, nbytes)
