@@ -153,6 +153,7 @@ STOCK = """
     model(torch.full([1], float(rank))).backward()
     print(*(os.environ[name] for name in ("LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE")), model.module.weight.grad.item())
     if rank == 2:
+        time.sleep(1)  # The others are to be waiting by then.
         {}  # fault
     dist.all_reduce(torch.ones(1))  # usual
 """

@@ -1,7 +1,7 @@
 """Says in one screenful why a job ended or stands still, and what each rank was doing."""
 
 import linecache
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 
 from abreast import callsite
@@ -32,7 +32,9 @@ class State:
 def of_failure(cause: Failure, states: Mapping[int, State], advice: str, save: Callable[[str], str] | None) -> str:
     """`save` stores a text that is too long and names the place. Without it, nothing is left out."""
     text, covered = _account(cause, states)
-    others = {rank: _doing(state, cause) for rank, state in states.items() if rank not in covered}
+    # Across hosts, ranks wait for their host's first, which only waits for the others in turn.
+    waiting = {rank for rank, state in states.items() if state.sighting.waiting and rank != cause.rank}
+    others = {rank: _doing(state, cause, waiting) for rank, state in states.items() if rank not in covered}
     tail = [advice] if advice else []
     if others:
         tail += ["Meanwhile:", *show_sides(others, _MOST_SIDES).splitlines()]
@@ -91,7 +93,7 @@ def _last_known(state: State) -> str:
     return f". Its last collective was {call} at {site}" if call else ""
 
 
-def _doing(state: State, cause: Failure | None = None) -> str:
+def _doing(state: State, cause: Failure | None = None, blameless: Container[int] = ()) -> str:
     sighting, failure = state.sighting, state.failure
     if failure is not None:
         at = f" at {_quoted(failure.place)}" if failure.place else ""
@@ -106,7 +108,8 @@ def _doing(state: State, cause: Failure | None = None) -> str:
     if state.stopped:
         return "stopped by a signal or a debugger" + (at if state.current else _last_known(state))
     if sighting.waiting:
-        whom = f" for {name_ranks(sighting.late)}" if sighting.late else ""
+        late = [rank for rank in sighting.late if rank not in blameless]
+        whom = f" for {name_ranks(late)}" if late else ""
         return f"waiting{whom} in {sighting.call or sighting.inside}{at}"
     if sighting.exiting:
         return (

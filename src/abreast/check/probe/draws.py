@@ -159,7 +159,8 @@ def _what(code: str, where: str) -> Literal["dropout", "choice", "noise"]:
 def _digest(generator: Any) -> int:
     if isinstance(generator, np.random.MT19937):  # Its `state` takes as long as twenty other looks.
         return zlib.crc32(ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES))
-    return hash(random.getstate()[1]) if generator is random else zlib.crc32(state_of(generator))
+    with torch._C._DisableTorchDispatch():  # DTensor runs operations under a mode that refuses real tensors.
+        return hash(random.getstate()[1]) if generator is random else zlib.crc32(state_of(generator))
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:
