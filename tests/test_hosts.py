@@ -163,7 +163,7 @@ STOCK = """
     ("fault", "status", "words"),
     [
         ("pass", 0, []),
-        ("1 / 0", 1, ["rank 2 failed at {fault}", "ZeroDivisionError", "ranks 0-1: waiting", "b (rank 2)"]),
+        ("1 / 0", 1, ["rank 2 failed at {fault}", "ZeroDivisionError", ": waiting in all_reduce", "b (rank 2)"]),
         ("os.kill(os.getpid(), 9)", 137, ["rank 2 was killed by SIGKILL"]),
         ("dist.barrier()", 1, ["rank 2: barrier() at {fault}", "ranks 0-1: all_reduce(float32 [1], SUM)"]),
         ("time.sleep(600)", 1, ["the job hangs", "rank 2: running at {fault}"]),
