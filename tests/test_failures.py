@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from commands import run
 from jobs import Job, launch, line_of, said, script
 
 from abreast.launch.oom import OomWatch
@@ -478,3 +479,23 @@ def test_a_kill_for_memory_is_told_from_any_other(tmp_path, membership, counter,
         "out-of-memory killer has killed a process in this job's control group. Its limit is 2.0 GB"
         in watch.explain(by_sigkill=True)
     )
+
+
+def test_looking_at_a_stack_is_safe_from_finalizers_that_let_its_thread_go_on():
+    text = """
+        import gc, threading, time
+        from abreast.launch.sighting import Observer
+        class Slow:
+            def __init__(self): self.cycle = self
+            def __del__(self): time.sleep(0.003)
+        def descend(depth):
+            if depth: return descend(depth - 1)
+            Slow(); time.sleep(0.001)
+        def watch(observer):
+            while True: gc.collect(0); time.sleep(0.004); observer.look()
+        gc.set_threshold(100)
+        threading.Thread(target=watch, args=[Observer()], daemon=True).start()
+        for _ in range(200): descend(800); time.sleep(0.005)
+        print("survived")
+    """
+    assert run(sys.executable, script(text)).stdout == "survived\n"

@@ -1,5 +1,6 @@
 """What a process of the job is doing at one moment, as it tells the launcher."""
 
+import gc
 import os
 import sys
 import threading
@@ -62,8 +63,8 @@ class Observer:
         self._nccl = NcclWatch()
 
     def look(self) -> Sighting:
-        innermost = sys._current_frames().get(self._main)
-        frames = [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
+        frames = _frames_of(self._main)
+        innermost = frames[-1] if frames else None
         stack = callsite.places_around(innermost) if innermost else []
         places, inside = callsite.users_part(stack)
         wait = activity.current_wait()
@@ -111,3 +112,18 @@ class Observer:
         same = not entry.f_trace_lines
         entry.f_trace_lines = False
         return same
+
+
+def _frames_of(thread: int) -> list[FrameType]:
+    """Outermost first.
+
+    Python 3.11 may collect garbage while it makes a frame's object. A finalizer that gives up the GIL then lets the
+    thread leave that frame, and the process crashes. Scripts call `gc.disable` themselves, so that is left alone.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        innermost = sys._current_frames().get(thread)
+        return [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
+    finally:
+        gc.set_threshold(*thresholds)
