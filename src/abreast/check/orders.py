@@ -1,17 +1,15 @@
 """What a check tells the probes, and the files through which they answer."""
 
-import json
-import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+
+from abreast.launch.orders import ProbeOrders
 
 VARIABLE = "ABREAST_CHECK"
 
 
 @dataclass(frozen=True)
-class Orders:
-    folder: Path
+class Orders(ProbeOrders):
     workers: int
     """How many were asked for, also of a script that starts its own."""
     seconds: float
@@ -19,14 +17,6 @@ class Orders:
     steps: int | None
     shorten: bool
     cpu: bool
-
-    def encode(self) -> str:
-        return json.dumps(asdict(self), default=os.fspath)
-
-    @classmethod
-    def decode(cls, text: str) -> Self:
-        fields = json.loads(text)
-        return cls(**fields | {"folder": Path(fields["folder"])})
 
     @property
     def began(self) -> Path:

@@ -75,11 +75,8 @@ def start_remotes(arguments: argparse.Namespace) -> None:
     _options(arguments)
     access = ssh.Access(command, arguments.remote_python or sys.executable, arguments.export.split(","))
     endpoint, port = _endpoint(arguments)
-    sys.exit(
-        ssh.Fleet(hosts, access, getattr(arguments, "shutdown_timeout", None) or 0).run(
-            sys.argv[1:], endpoint, port, fewest
-        )
-    )
+    fleet = ssh.Fleet(hosts, access, getattr(arguments, "shutdown_timeout", None) or 0)
+    sys.exit(fleet.run(sys.argv[1:], endpoint, port, fewest))
 
 
 def assigned_workers() -> int | None:

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
+from abreast.launch.orders import ProbeOrders
+
 VARIABLE = "ABREAST_SCALE"
 
 Span = tuple[str, float, float]
@@ -13,21 +15,12 @@ Span = tuple[str, float, float]
 
 
 @dataclass(frozen=True)
-class Orders:
-    folder: Path
+class Orders(ProbeOrders):
     warmup: int
     steps: int | None
     """After the warm-up. With None, as many as take a few seconds."""
     batch_factor: float
     """By which an abreast script's batches grow."""
-
-    def encode(self) -> str:
-        return json.dumps(asdict(self), default=os.fspath)
-
-    @classmethod
-    def decode(cls, text: str) -> Self:
-        fields = json.loads(text)
-        return cls(**fields | {"folder": Path(fields["folder"])})
 
     def path_of(self, rank: int | str) -> Path:
         return self.folder / f"rank-{rank}.json"
