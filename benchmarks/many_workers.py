@@ -90,7 +90,7 @@ def make_report():
     gradients = engine.begin_pass(ModelIndex({"model": model}), micro_batches=1, samples=32, seed=0)
     for data in gradients.accumulate([MicroBatch(number=0, samples=32, data=torch.ones(32, 2))]):
         gradients.backward(model(data).square().mean())
-    report = StepReport(gradients.report(), "", 0, Times(*[math.pi] * 5), None).pack()
+    report = StepReport(gradients.report(), "", 0, Times(*[math.pi] * 5), None, 2**31).pack()
     return report, partial(summarize, gradients, Stopwatch(1))
 
 

@@ -72,6 +72,9 @@ class Notices:
         self._rank = rank
         self._said: set[str] = set()
 
+    def mute(self, topic: str) -> None:
+        self._said.add(topic)
+
     def once(self, topic: str, message: str) -> None:
         if self._rank == 0 and topic not in self._said:
             self._said.add(topic)

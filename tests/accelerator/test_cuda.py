@@ -5,10 +5,12 @@ simulated device, or the CPU if it needs the launcher.
 """
 
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import pytest
+import spiky
 import torch
 import torch.nn.functional as F
 from cases import bits
@@ -23,6 +25,7 @@ import abreast
 from abreast.comm import Transport
 from abreast.comm.bootstrap.agreement import agree
 from abreast.comm.nccl import NcclCommunicator, NcclReducer
+from abreast.rundir.digests import Digests
 
 
 class Devices(NamedTuple):
@@ -181,6 +184,16 @@ def test_a_recipe_runs(devices):
     pytest.importorskip("tyro")
     launch("toy", "-n", 2, "--device", devices.kind, "--out", "run", "--steps", 20, command="train")
     assert summary("run")["steps"] == 20
+
+
+@under_the_launcher
+def test_a_spike_on_three_workers_is_replayed_on_one(devices, monkeypatch):
+    monkeypatch.setenv("ABREAST_DEVICE", devices.kind)
+    words = spiky.__file__, "run", "--corrupt", 300
+    launch("-n", 3, *words)
+    said = launch("run", "--step", 11 + Digests(Path("run")).losses[10:].argmax(), *words, command="replay").out
+    assert "matches the record" in said
+    assert f"sample {spiky.CORRUPT}" in said
 
 
 STOCK = """

@@ -16,7 +16,7 @@ from abreast.rundir.folder import RunFolder
 
 _ACTIVITY = "abreast.start"
 _PIECE_BYTES = 16 << 20
-_LOGS = (formats.HISTORY, formats.LAYERS, formats.TIMING, formats.SUMMARY)
+_LOGS = (formats.HISTORY, formats.LAYERS, formats.TIMING, formats.DIGESTS, formats.SUMMARY)
 
 
 class _StoredRun(NamedTuple):

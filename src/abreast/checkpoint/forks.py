@@ -87,6 +87,8 @@ def copy_logs(checkpoint: Checkpoint, folder: Path, lengths: LogLengths) -> LogL
             with contextlib.suppress(FileNotFoundError):
                 shutil.copyfile(parent / name, folder / name)
                 copied[key] = lengths.get(key, 0)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copyfile(parent / formats.DIGESTS, folder / formats.DIGESTS)
     return copied
 
 

@@ -5,7 +5,7 @@ import signal
 import sys
 from importlib.metadata import version
 
-from abreast.cli import check, complete, doctor, keystrokes, report, run_flags, runs, scale, train
+from abreast.cli import check, complete, diff, doctor, keystrokes, replay, report, run_flags, runs, scale, train
 from abreast.errors import UsageError, notify
 
 
@@ -17,7 +17,7 @@ def main() -> None:
     )
     parser.add_argument("--version", action="version", version=f"abreast {version('abreast')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (run_flags, train, complete, keystrokes, check, scale, doctor, runs, report):
+    for module in (run_flags, train, complete, keystrokes, check, scale, doctor, runs, report, replay, diff):
         module.add_to(commands)
     arguments, rest = parser.parse_known_args(sys.argv[1:] or ["--help"])
     try:

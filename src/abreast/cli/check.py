@@ -1,7 +1,6 @@
 """`abreast check`."""
 
 import argparse
-import json
 import os
 import sys
 from dataclasses import replace
@@ -75,6 +74,5 @@ def _check(arguments: argparse.Namespace, unknown: list[str]) -> None:
     report = runner.run_check(options)
     status = report.status(strict=arguments.strict)
     outputs.show("\n" + output.text(report))
-    if arguments.json is not None:
-        outputs.write("json", arguments.json, (json.dumps(output.document(report, status), indent=2) + "\n").encode())
+    outputs.write_json(arguments.json, output.document(report, status))
     sys.exit(status)

@@ -46,10 +46,24 @@ def load(
         raise UsageError(f"{path}: {error}") from None
 
 
+def from_record(values: Mapping[str, Any], config_class: Any) -> Any:
+    """The config that a run has recorded as JSON. Options that it lacks get their defaults."""
+    kinds = _kinds(config_class)
+    known = {name: value for name, value in values.items() if name in kinds}
+    for name, value in known.items():
+        if value is not None or types.NoneType not in typing.get_args(kinds[name]):
+            known[name] = _checked(name, value, kinds[name])
+    return config_class(**known)
+
+
+def _kinds(config_class: Any) -> dict[str, Any]:
+    hints = typing.get_type_hints(config_class)
+    return {field.name: hints[field.name] for field in dataclasses.fields(config_class)}
+
+
 def _options(path: str, config_class: Any) -> dict[str, Any]:
     """Keys are spelt as the flags are, or with underscores. Paths count from the working directory."""
-    hints = typing.get_type_hints(config_class)
-    kinds = {field.name: hints[field.name] for field in dataclasses.fields(config_class)}
+    kinds = _kinds(config_class)
     values: dict[str, Any] = {}
     for key, value in _parse(path).items():
         name = key.replace("-", "_")

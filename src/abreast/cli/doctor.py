@@ -1,7 +1,6 @@
 """`abreast doctor`."""
 
 import argparse
-import json
 import signal
 import sys
 from pathlib import Path
@@ -54,6 +53,5 @@ def _doctor(arguments: argparse.Namespace, unknown: list[str]) -> None:
         interrupted = True
     document = summary.document(examination, verdicts, redactor, interrupted=interrupted)
     outputs.show(summary.as_text(document))
-    if arguments.json is not None:
-        outputs.write("json", arguments.json, (json.dumps(document, indent=2) + "\n").encode())
+    outputs.write_json(arguments.json, document)
     sys.exit(128 + signal.SIGINT if interrupted else 0 if document["passed"] else 1)

@@ -1,5 +1,6 @@
 """Files and text that a command gives out."""
 
+import json
 import os
 import signal
 import sys
@@ -23,6 +24,12 @@ def write(flag: str, path: Path, content: bytes) -> None:
         path.write_bytes(content)
     except OSError as error:
         raise UsageError(f"--{flag} {os.fspath(path)!r} cannot be written: {error.strerror}.") from None
+
+
+def write_json(path: Path | None, document: object) -> None:
+    """For --json, if it was given."""
+    if path is not None:
+        write("json", path, (json.dumps(document, indent=2) + "\n").encode())
 
 
 def show(text: str) -> None:

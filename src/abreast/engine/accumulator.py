@@ -89,6 +89,8 @@ class Accumulator:
         self.has_parameters = bool(buffers.parameters)
         self.saves_memory = bool(buffers.large)
         """Whether the model is so large that `backward` has a use for `is_last`."""
+        self.is_watched = False
+        """If so, a micro-batch's gradients all stay until its end."""
         self.first_busy_rank = next((rank for rank, share in enumerate(plan.shares) if share.indices), 0)
         """With a sharded stream, any worker may be without a micro-batch."""
         self._buffers = buffers
@@ -164,7 +166,7 @@ class Accumulator:
     def _backward_with_hooks(self, loss: torch.Tensor, seed: torch.Tensor, retain_graph: bool, is_last: bool) -> None:
         parameters, sums, count = self._buffers.parameters, self._sums, graph_hooks.count_hooks()
         # The script's hooks must find every `.grad` as autograd has left it.
-        is_watched = count != self._hook_count or any(map(graph_hooks.has_hooks, parameters))
+        is_watched = self.is_watched or count != self._hook_count or any(map(graph_hooks.has_hooks, parameters))
         may_free = self.saves_memory and not is_watched and not graph_hooks.is_autograd_compiled()
         could_overlap = sums.is_last_micro_batch and isinstance(self._reducer, AsyncReducer)
         is_final = may_free and is_last and not retain_graph and (could_overlap or sums.top != 0)
@@ -197,6 +199,9 @@ class Accumulator:
     def can_discard(self) -> bool:
         """What is folded or sent early cannot be taken back, so it becomes -0.0. That alters a complex sum's zeros."""
         return not self._buffers.has_complex
+
+    def current_gradients(self) -> dict[str, torch.Tensor]:
+        return {name: one for name, one in zip(self._buffers.names, self._current, strict=True) if one is not None}
 
     def discard(self) -> None:
         """Drop the current micro-batch's gradient."""

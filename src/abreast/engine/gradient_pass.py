@@ -113,7 +113,8 @@ class GradientPass:
         self._is_weighted: bool | None = None
         """Whether the current micro-batch's losses come with weights. It is None until the first of them."""
         # Weights go into the backward pass in this unit, which keeps float16 in range and rounds nothing.
-        self._unit = (scaler.scale if scaler else 1.0) / (1 << samples.bit_length())
+        self.unit = (scaler.scale if scaler else 1.0) / (1 << samples.bit_length())
+        self._watcher: Callable[[MicroBatch, Mapping[str, torch.Tensor]], None] | None = None
         self._used = 0
         """A bit mask of the parameters that have had a gradient."""
         self._unread_weight: torch.Tensor | None = None
@@ -124,6 +125,15 @@ class GradientPass:
     def call_after_micro_batches(self, cleanup: Callable[[], None]) -> None:
         """It is also called if they are left early."""
         self._cleanups.append(cleanup)
+
+    def read_back(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy on the host, which has its values after `report`."""
+        return self._readback.copy(tensor)
+
+    def watch(self, watcher: Callable[[MicroBatch, Mapping[str, torch.Tensor]], None]) -> None:
+        """It is shown each micro-batch's gradients by name, which are still multiplied by its weight and by `unit`."""
+        self._watcher = watcher
+        self._accumulator.is_watched = True
 
     def accumulate(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Any]:
         """Yields each micro-batch's data on the device, under its own seed. The caller then calls `backward`."""
@@ -165,7 +175,7 @@ class GradientPass:
         if is_first and metrics.is_on_device(weight) and self._accumulator.can_discard:
             self._unread_weight = self._readback.copy(weight)
             self._metrics.add(self.micro_batch.number, "loss", loss, self._unread_weight)
-            factor = (weight.detach().double() * self._unit).to(loss.dtype).view_as(loss)
+            factor = (weight.detach().double() * self.unit).to(loss.dtype).view_as(loss)
         else:
             items = metrics.as_weight(weight) if is_weighted else self.micro_batch.samples
             # Several losses without a weight are over the same samples, which count once.
@@ -175,7 +185,7 @@ class GradientPass:
                 return
             if adds_items:
                 self._count_items(items)
-            factor = items * self._unit
+            factor = items * self.unit
         unread_weight = None if self._unread_weight is None else weight
         with autocast(self._settings.device, self._settings.precision, enabled=False):
             self._accumulator.backward(loss, factor, retain_graph, is_last, unread_weight)
@@ -186,6 +196,10 @@ class GradientPass:
             items = self._readback.copy(weight) if metrics.is_on_device(weight) else metrics.as_weight(weight)
         for name, value in values.items():
             self._metrics.add(self.micro_batch.number, name, value, items)
+
+    def losses(self) -> list[metrics.Term]:
+        """Those of this worker's micro-batches."""
+        return [term for term in self._metrics.terms() if term[1] == "loss"]
 
     def report(self) -> GradientReport:
         """The host waits for the device here, once for all that the micro-batches have sent it."""
@@ -214,7 +228,7 @@ class GradientPass:
 
     def reduce(self, totals: GradientTotals) -> Outcome:
         """Add the global mean to `.grad`. Every worker has the same totals, and so takes every decision alike."""
-        scale = 1 / (totals.weight * self._unit) if totals.weight else 0.0
+        scale = 1 / (totals.weight * self.unit) if totals.weight else 0.0
         known_finite = self._accumulator.reduce(totals.use, scale, self._compressor)
         is_finite = known_finite or gradients_are_finite(self.model.parameters.values())
         if self._scaler and totals.use.used:
@@ -244,6 +258,8 @@ class GradientPass:
         weights.append(items)
 
     def _fold(self) -> None:
+        if self._watcher is not None:
+            self._watcher(self.micro_batch, self._accumulator.current_gradients())
         used = self._accumulator.fold()
         if self._unread_weight is None:
             self._used |= used

@@ -44,7 +44,9 @@ def hook_native_saves(on_save: Callable[[Any], None]) -> None:
 
 
 class FileBackup:
-    def __init__(self, trial: Path, is_training: Callable[[], bool]) -> None:
+    def __init__(self, trial: Path, is_training: Callable[[], bool], protected: str | None = None) -> None:
+        """In the folder `protected`, every change is undone: appending too, and files that are made early."""
+        self._protected = (os.path.realpath(protected) + os.sep,) if protected else ()
         self._trial_prefix = os.path.realpath(trial) + os.sep
         self._folder = trial / "kept"
         self._folder.mkdir(exist_ok=True)
@@ -68,9 +70,10 @@ class FileBackup:
                 self._back_up_tree(os.path.join(os.fsdecode(target), relative) if relative else target)
 
     def _on_open(self, path: Any, _mode: object, flags: int) -> None:
-        if flags & (os.O_TRUNC | os.O_CREAT) and isinstance(path, str | bytes | os.PathLike):
+        if flags & (os.O_TRUNC | os.O_CREAT | os.O_WRONLY | os.O_RDWR) and isinstance(path, str | bytes | os.PathLike):
             path = os.path.realpath(os.fsdecode(path))
-            if flags & (os.O_TRUNC | os.O_EXCL) or not os.path.lexists(path):
+            is_made = flags & os.O_CREAT and not os.path.lexists(path)
+            if flags & (os.O_TRUNC | os.O_EXCL) or is_made or path.startswith(self._protected):
                 self._back_up(path)
 
     def _back_up_tree(self, path: Any) -> list[str]:
@@ -99,7 +102,8 @@ class FileBackup:
                 if entry.with_suffix(".name").exists():
                     return
                 is_new = entry.with_suffix(".new").exists() or not os.path.lexists(path)
-                if is_new and not self._is_training():  # A download, say, stays unless training rewrites it.
+                # A download, say, stays unless training rewrites it.
+                if is_new and not self._is_training() and not path.startswith(self._protected):
                     entry.with_suffix(".new").touch()
                     return
                 if not is_new:

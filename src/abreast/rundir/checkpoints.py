@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import json
+import math
 import os
 import re
 import secrets
@@ -79,9 +80,11 @@ class CheckpointStore:
         self._retentions: dict[str, Retention] = {}
         self._suffixes: dict[str, int] | None = None
 
-    def newest(self, run_id: str | None) -> Checkpoint | None:
+    def newest(self, run_id: str | None, *, before: float = math.inf) -> Checkpoint | None:
         """Find the last intact, resumable checkpoint of that run, or of any run. Only `tidy` renames damaged ones."""
         for path in self._newest_first():
+            if _order(path).step >= before:
+                continue
             try:
                 checkpoint = open_manifest(path)
                 if run_id in (None, checkpoint.contents["run"]) and checkpoint.is_resumable:

@@ -34,7 +34,7 @@ class RunFolder:
 
     def set_run_aside(self, *, has_checkpoints: bool) -> None:
         """Move away all that a new run would overwrite. run.json goes last, so that a kill leaves the run known."""
-        names = [formats.SUMMARY, formats.HISTORY, formats.LAYERS, formats.TIMING, formats.RUN]
+        names = [formats.SUMMARY, formats.HISTORY, formats.LAYERS, formats.TIMING, formats.DIGESTS, formats.RUN]
         if has_checkpoints or (self.path / formats.RUN).exists():
             names = [formats.CHECKPOINTS, formats.EVENTS, *names]
         self.set_aside("an earlier run", *names)

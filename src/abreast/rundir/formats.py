@@ -17,6 +17,7 @@ FORMAT_WITH_BASE = 2
 """Only a checkpoint that has a base is in this format, so that earlier versions can open all others."""
 RUN, SUMMARY = "run.json", "summary.json"
 HISTORY, LAYERS, TIMING = "history.jsonl", "layers.jsonl", "timing.jsonl"
+DIGESTS = "digests.bin"
 EVENTS, CHECKPOINTS = "tensorboard", "checkpoints"
 
 

@@ -76,6 +76,17 @@ class RunLogReader:
             for name, column in columns.items():
                 yield _split_by_type(name, column[::2], column[1::2])
 
+    def smoothed_losses(self, first_step: int, last_step: int) -> dict[int, float]:
+        """By step, for those at which anything was logged."""
+        found = {}
+        for row in chain.from_iterable(self._history.blocks()):
+            step, loss = row.get("step"), row.get("smoothed_loss")
+            if type(step) is int and type(loss) is float and first_step <= step:
+                if step > last_step:
+                    break
+                found[step] = loss
+        return found
+
     def layer_rows(self, count: int) -> tuple[dict[int, formats.JsonObject], bool]:
         """Return rows for `layer_statistics` by step, and whether the file was so large that about `count` are all."""
         by_step = {}

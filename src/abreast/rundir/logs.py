@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from abreast.rundir import formats
+from abreast.rundir.digests import DigestWriter
 from abreast.rundir.events import Events
 from abreast.rundir.formats import JsonObject
 from abreast.rundir.jsonl import Lines, LogReader
@@ -21,6 +22,7 @@ class Logs:
         self._folder = folder
         self.history = Lines(folder / formats.HISTORY, lengths.get("history", 0), step)
         self.timing = Lines(folder / formats.TIMING, None)
+        self.digests = DigestWriter(folder)
         self.events = Events(folder / formats.EVENTS, attempt, step, lengths.get("events", {}))
         self._layers: Lines | None = None
         if (folder / formats.LAYERS).exists():
@@ -54,11 +56,12 @@ class Logs:
 
     def sync(self) -> None:
         self.history.sync()
+        self.digests.sync()
         if self._layers is not None:
             self._layers.sync()
 
     def close(self) -> None:
-        for file in (self.history, self.timing, self._layers, self.events):
+        for file in (self.history, self.timing, self.digests, self._layers, self.events):
             if file is not None:
                 with contextlib.suppress(OSError):
                     file.close()

@@ -6,9 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from abreast.errors import refuse_newer
+from abreast.errors import UsageError, refuse_newer
 from abreast.rundir import formats
 from abreast.rundir.checkpoints import CheckpointStore
+from abreast.rundir.discovery import is_run
 from abreast.rundir.fields import as_amount, as_count, as_list, as_mapping, as_number, as_text
 from abreast.rundir.formats import JsonObject
 from abreast.rundir.jsonl import LogReader
@@ -34,10 +35,17 @@ class Attempt:
         self.hosts = [as_text(host) for host in as_list(entry.get("hosts"))]
         self.transport = as_text(entry.get("transport"))
         self.command = [as_text(word) for word in as_list(entry.get("command"))]
+        self.is_recipe = self.command[:2] == ["abreast", "train"]
         self.directory = as_text(entry.get("directory"))
         self.commit = as_text(git.get("commit"))
         self.dirty = git.get("dirty") is True
         self.versions = as_mapping(entry.get("versions"))
+        self.sources = as_mapping(entry.get("sources"))
+        self.settings = as_mapping(entry.get("settings"))
+        self.config = entry.get("config")
+        self.changed = [as_text(change) for change in as_list(entry.get("changed"))]
+        self.earlier_runs = as_count(entry.get("earlier_runs")) or 0
+        self.different_step = as_count(entry.get("different_step"))
 
 
 class RunInfo:
@@ -55,7 +63,8 @@ class RunInfo:
         self.summary = self._read_document(folder / formats.SUMMARY, required=False)  # Empty until it has finished.
 
         entries = as_list(run.get("attempts"))
-        self.attempts = [Attempt(as_mapping(entry), live and entry is entries[-1]) for entry in entries]
+        latest = {key: run.get(key) for key in ("settings", "config")}  # Older attempts do not have their own.
+        self.attempts = [Attempt(latest | as_mapping(entry), live and entry is entries[-1]) for entry in entries]
         history = LogReader(folder / formats.HISTORY).tail()
         logged = history[-1] if history else {}
         timed = next(reversed(LogReader(folder / formats.TIMING).tail()), {})
@@ -72,6 +81,8 @@ class RunInfo:
         self.state = _state(run.get("state"), live)
         self.config = run.get("config", self.summary.get("config"))
         self.settings = as_mapping(run.get("settings"))
+        self.fork_path = as_text(as_mapping(run.get("fork")).get("path"))
+        self.fork_step = as_count(as_mapping(run.get("fork")).get("step")) or 0
         self.steps = max(as_count(step) or 0 for step in reached)
         self.total_steps = as_count(timed.get("total_steps"))
         self.samples = as_amount(self.summary.get("samples", logged.get("samples")))
@@ -82,6 +93,11 @@ class RunInfo:
     @property
     def last_attempt(self) -> Attempt:
         return self.attempts[-1] if self.attempts else Attempt({}, live=False)
+
+    def attempt_at(self, step: int) -> Attempt:
+        """The attempt that has last done that step."""
+        earlier = [attempt for attempt in self.attempts if attempt.from_step < step]
+        return earlier[-1] if earlier else next(iter(self.attempts), self.last_attempt)
 
     @cached_property
     def checkpoints(self) -> tuple[str, JsonObject]:
@@ -113,6 +129,18 @@ class RunInfo:
             if required:
                 self.problems.append(f"{path} is {'missing' if document is None else 'empty'}.")
         return {}
+
+
+def open_run(folder: Path) -> RunInfo:
+    """For a command that needs one whole run."""
+    if not is_run(folder):
+        cause = "is no run's folder" if os.path.exists(folder) else "does not exist"
+        raise UsageError(f"{folder} {cause}. Name a folder that was given to abreast.start; `abreast runs` finds them.")
+    info = RunInfo(folder)
+    if info.state == UNREADABLE or not info.id:
+        damage = " ".join(info.problems) or f"{folder / formats.RUN} is damaged: it has no id."
+        raise UsageError(f"{damage} Restore it from a copy, or resume the run, which writes a new one.")
+    return info
 
 
 def _state(recorded: object, live: bool) -> str:

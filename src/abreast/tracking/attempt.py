@@ -8,9 +8,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from abreast.errors import AbreastError, cannot_write, notify
-from abreast.rundir import formats
+from abreast.rundir import differences, formats
+from abreast.rundir.digests import StepDigest
 from abreast.rundir.folder import RunFolder
 from abreast.rundir.logs import LogLengths, Logs, layer_scalars
+from abreast.rundir.run_info import Attempt
 from abreast.tracking import provenance
 from abreast.tracking.stopwatch import Lap
 from abreast.tracking.tracker import Trackers
@@ -30,25 +32,31 @@ class AttemptRecorder:
         self._folder = folder
         self._trackers = trackers
         self._logs: Logs | None = None
+        self._is_copy = False
         self._held: list[dict[str, Any]] = []
         """History from before `begin`."""
 
     def begin(self, step: int, lengths: LogLengths, placement: Mapping[str, Any], *, is_copy: bool = False) -> None:
         """`lengths` are those of rank 0's logs. Another host's copy of the folder need not have all of their lines."""
         self.has_begun = True
+        self._is_copy = is_copy
         if self._folder is None and not self._trackers:
             return
         attempts = self.document["attempts"]
         if attempts and attempts[-1].get("state") == "running":
             attempts[-1]["state"] = "interrupted"
         progress = {"began": time.time(), "ended": None, "state": "running", "error": None}
-        attempts.append(progress | {"from_step": step, "to_step": None, **placement, **provenance.gather()})
+        setup = {key: self.document[key] for key in ("settings", "config")} | provenance.gather()
+        attempts.append(progress | {"from_step": step, "to_step": None, **placement, **setup})
         self.document["state"] = "running"
         if self._folder is not None:
             self._folder.write(formats.RUN, self.document)
             with self._writing():
                 self._folder.remove_summary(self.document["id"])
                 self._logs = Logs(self._folder.path, len(attempts) - 1, step, lengths)
+                is_fork_point = self.document.get("fork", {}).get("step") == step
+                if is_fork_point or "changed" in placement or not self.document["settings"]["exact"]:
+                    self._logs.digests.drop_after(step)  # The steps that follow need not repeat the earlier ones.
                 gaps = self._logs.describe_gaps(lengths)
             if gaps and not is_copy:
                 cause = f"the logs in {self._folder.path} are shorter than they were at step {step}"
@@ -75,6 +83,28 @@ class AttemptRecorder:
             except OSError as error:
                 raise self._failure(error) from error
         self._trackers.call("log", line["step"], line["values"])
+
+    def log_digest(self, step: int, digest: StepDigest) -> None:
+        if self._logs is None:
+            return
+        self._require_lock(look_again=False)
+        try:
+            earlier = self._logs.digests.write(step, digest)
+        except OSError as error:
+            raise self._failure(error) from error
+        if earlier is not None:
+            attempts = self.document["attempts"]
+            before, now = attempts[-2:][0], attempts[-1]
+            now["different_step"] = step
+            if self._is_copy:
+                return
+            causes = earlier.explain(digest) + differences.between_attempts(
+                Attempt(before, live=False), Attempt(now, live=True)
+            )
+            notify(
+                f"step {step} was done again, and gave other bits than before, so this run will not end as an "
+                f"uninterrupted one would. {differences.describe(causes, 'then against now')}"
+            )
 
     def log_layers(self, step: int, statistics: dict[str, dict[str, list[float]]]) -> None:
         if self._logs is not None:
@@ -114,6 +144,8 @@ class AttemptRecorder:
             document = self.document
             with self._writing():
                 self._folder.remove_summary(document["id"])
+                if self._logs is not None:
+                    self._logs.digests.drop_after(results["steps"])
             summary = {"id": document["id"], "name": document["name"], **results, **document["settings"]}
             self._folder.write(formats.SUMMARY, summary | {"config": document["config"]})
 

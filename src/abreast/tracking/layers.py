@@ -61,12 +61,8 @@ class LayerStatistics:
                 self._activations.append((number, name, measured))
 
         self._model, self._activations = model, []
-        # A hook would make torch.compile build another graph, with other bits.
-        compiled = tuple(
-            f"{name}." for name, one in model.modules.items() if hasattr(one, "_orig_mod") or one._compiled_call_impl
-        )
-        for name, module in model.modules.items():
-            if not (module._modules or f"{name}.".startswith(compiled) or isinstance(module, torch.jit.ScriptModule)):
+        for name, module in hookable_modules(model).items():
+            if not module._modules:
                 self._hooks.enter_context(module.register_forward_hook(partial(record, name)))
 
     def unhook(self) -> None:
@@ -107,6 +103,19 @@ class LayerStatistics:
         variance, mean = torch.var_mean(values, correction=0)
         low, high = torch.aminmax(values)
         return _Measured(values.numel(), self._readback.copy(torch.stack([mean, variance, torch.maximum(-low, high)])))
+
+
+def hookable_modules(model: ModelIndex) -> dict[str, torch.nn.Module]:
+    """Those whose bits a forward hook leaves alone."""
+
+    def is_fused(module: torch.nn.Module) -> bool:
+        """A hook would make torch.compile build another graph, and take an encoder layer off its fast path."""
+        has_fast_path = isinstance(module, torch.nn.TransformerEncoderLayer) and not module.training
+        return has_fast_path or hasattr(module, "_orig_mod") or bool(module._compiled_call_impl)
+
+    fused = tuple(f"{name}." for name, module in model.modules.items() if is_fused(module))
+    plain = {name: one for name, one in model.modules.items() if not isinstance(one, torch.jit.ScriptModule)}
+    return {name: module for name, module in plain.items() if not f"{name}.".startswith(fused)}
 
 
 def _combined(parts: list[_Moments]) -> list[float]:

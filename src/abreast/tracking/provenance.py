@@ -1,12 +1,19 @@
 """What was run, from which source, and with what."""
 
+import contextlib
 import os
 import platform
 import subprocess
 import sys
+import zlib
 from importlib.metadata import PackageNotFoundError, version
+from itertools import islice
+from types import ModuleType
 from typing import Any
 
+from abreast._utils import callsite
+
+_MOST_SOURCES = 200
 _GIT_STATUS = "git --no-optional-locks -c core.fsmonitor=false status --porcelain=v2 --branch -uno"
 
 
@@ -24,6 +31,7 @@ def gather() -> dict[str, Any]:
         "command": ["abreast", *sys.argv[1:]] if is_abreast else list(sys.argv),
         "directory": os.getcwd(),
         "git": _git(os.path.dirname(script) if os.path.isfile(script) and not is_abreast else ""),
+        "sources": _sources(),
         "versions": {
             "python": platform.python_version(),
             "torch": str(torch.__version__),
@@ -31,6 +39,18 @@ def gather() -> dict[str, Any]:
             "abreast": own,
         },
     }
+
+
+def _sources() -> dict[str, int]:
+    """A checksum of each of the user's modules that has been imported, by its name."""
+    checksums = {}
+    for name, module in list(sys.modules.items()):
+        path = vars(module).get("__file__") if type(module) is ModuleType else None
+        if isinstance(path, str) and path.endswith(".py") and callsite.is_users(path):
+            with contextlib.suppress(OSError), open(path, encoding="latin-1") as file:  # It evens out line endings.
+                checksums[name] = zlib.crc32(file.read().encode())
+    checksums.pop("__mp_main__", None)
+    return dict(islice(sorted(checksums.items(), key=lambda item: item[0].count(".")), _MOST_SOURCES))
 
 
 def _git(folder: str) -> dict[str, Any] | None:

@@ -24,6 +24,10 @@ class Step:
     seed: int
     last_seed: int
     """What the generators were last seeded with, outside of a micro-batch."""
+    own_checksum: int = 0
+    """That of this worker's micro-batches, for the step's digest."""
+    data_checksum: int = 0
+    """That of the global batch. It is known after the first pass."""
     is_committed: bool = False
     passes: int = 0
     gradients: GradientPass | None = None

@@ -138,6 +138,8 @@ class Checkpointer:
         with self._sharding.gathered_on_rank_zero(wanted=needs_snapshot):
             if self._writer is not None:
                 self._writer.poll()
+                if needs_snapshot:  # It waits for the device anyway.
+                    self._logger.digester.flush()
                 is_new = self._state.step > self._saved_step or self._best.unsaved is not None
                 snapshot = needs_snapshot and self._take_snapshot(describe_batch(loop, next_batch))
                 if snapshot and is_due and is_new:

@@ -55,11 +55,16 @@ class Components:
         settings = _agree_on_settings(options, comm, device)
         on_rank_zero(comm, options.check_trackers)
         opened = open_run(options.folder, settings, comm, notices, files, is_sharded=options.shard_optimizer)
+        if observers.instrument.replays:
+            notices.mute("resume")  # It would speak of a fork.
+            attempt = {"settings": settings, "config": opened.document["config"], "workers": comm.workers}
+            observers.instrument.on_replay_start(comm.rank, attempt)
         self.is_resumable = opened.has_folder or opened.checkpoint is not None
         self.stopwatch = Stopwatch(comm.workers)
         # Without a fixed order of additions, another deal would give other bits.
         self.balancer = Balancer(opened.hosts, notices, may_deal=options.exact, is_memory_tight=is_asynchronous(device))
-        self.logger = RunLogger(options, opened, transport, state, self.stopwatch)
+        self.logger = RunLogger(options, opened, transport, state, self.stopwatch, attached, device)
+        self.digester = self.logger.digester
         files.push(lambda _kind, error, _traceback: self.logger.close(error))
         self.history = history = ScriptHistory(opened, state, attached, notices)
         self.checkpointer = Checkpointer(

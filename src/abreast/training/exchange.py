@@ -17,9 +17,10 @@ class StepReport(NamedTuple):
     times: Times
     pace: Sequence[Any] | None
     """It is there only now and then."""
+    data_checksum: int
 
     def pack(self) -> tuple[Any, ...]:
-        return self.gradients.pack(), self.data, self.signal, tuple(self.times), self.pace
+        return self.gradients.pack(), self.data, self.signal, tuple(self.times), self.pace, self.data_checksum
 
 
 class StepSummary(NamedTuple):
@@ -30,6 +31,7 @@ class StepSummary(NamedTuple):
     exchange_seconds: float
     """What the previous exchange took the worker that came last, and so did not wait."""
     paces: Sequence[Any] | None
+    data_checksum: int
 
     @classmethod
     def unpack(cls, message: Sequence[Any]) -> "StepSummary":
@@ -38,7 +40,8 @@ class StepSummary(NamedTuple):
 
 def summarize(gradients: GradientPass, stopwatch: Stopwatch, messages: list[Any]) -> tuple[Any, ...]:
     """Turns all packed reports into a packed summary. In a large job, only rank 0 does this."""
-    reports, data, signals, times, paces = zip(*messages, strict=True)
+    reports, data, signals, times, paces, checksums = zip(*messages, strict=True)
     totals = gradients.combine(reports)
     differing = data if len(set(data)) > 1 else ()
-    return totals.pack(), differing, most_urgent(signals), stopwatch.note_ranks(times), balancing.summarize(paces)
+    seconds, speeds = stopwatch.note_ranks(times), balancing.summarize(paces)
+    return totals.pack(), differing, most_urgent(signals), seconds, speeds, sum(checksums) & 0xFFFFFFFF

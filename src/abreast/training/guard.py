@@ -131,7 +131,11 @@ class StepGuard:
     def _count_not_finite(self, step: int) -> None:
         self._not_finite_in_a_row += 1
         if not self._is_scaled:  # A scaled loss is meant to overflow now and then.
-            self._notices.once("not finite", f"the gradient of step {step} is not finite; optimizers skip such updates")
+            self._notices.once(
+                "not finite",
+                f"the gradient of step {step} is not finite; optimizers skip such updates. The history counts it as "
+                f"step {step + 1}, so `abreast replay RUN --step {step + 1}` finds the sample and the layer",
+            )
         if self._not_finite_in_a_row >= MOST_NOT_FINITE:
             self._left_early = True  # This error must not be taken for a `break`, at which the state is saved.
             raise UsageError(

@@ -1,14 +1,18 @@
-"""All that a run records and shows: the history, timings, layer statistics, progress, and the summary."""
+"""All that a run records and shows: the history, digests, timings, layer statistics, progress, and the summary."""
 
 import time
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any
+
+import torch
 
 from abreast.checkpoint.opening import OpenedRun
 from abreast.comm import Transport
 from abreast.data import BatchSource, LocalBatch
 from abreast.engine import GradientPass, Outcome
 from abreast.plan import Position, Speeds
+from abreast.rundir.digests import StepDigest
 from abreast.rundir.logs import LogLengths
 from abreast.tracking.attempt import AttemptRecorder
 from abreast.tracking.layers import LayerStatistics
@@ -16,12 +20,17 @@ from abreast.tracking.progress import Progress
 from abreast.tracking.services.client import Relays, assign_id
 from abreast.tracking.stopwatch import Stopwatch
 from abreast.tracking.tracker import Tracker, Trackers
+from abreast.training import observers
+from abreast.training.attached import Attached
+from abreast.training.digester import Digester
 from abreast.training.observers import StepObserver
 from abreast.training.options import Options
 from abreast.training.state import TrainState
 
 _MOST_STEPS_TO_COUNT = 20_000
 """If their sizes vary, counting more for a progress bar would delay the first step noticeably."""
+_RUN_NUMBERS = count()
+"""A replay has to know which of a script's runs this one is."""
 _LAP_SECONDS = 1.0
 _LONGEST_LAP_SHARE = 0.002
 
@@ -30,11 +39,22 @@ class RunLogger(StepObserver):
     """Every worker has one. Only rank 0 writes, and the first worker of any host that keeps a copy of the folder."""
 
     def __init__(
-        self, options: Options, opened: OpenedRun, transport: Transport, state: TrainState, stopwatch: Stopwatch
+        self,
+        options: Options,
+        opened: OpenedRun,
+        transport: Transport,
+        state: TrainState,
+        stopwatch: Stopwatch,
+        attached: Attached,
+        device: torch.device,
     ) -> None:
         is_first = transport.comm.rank == 0
         trackers = self._make_trackers(options.trackers if is_first else (), opened)
         self.recorder: AttemptRecorder = AttemptRecorder(opened.folder, opened.document, trackers)
+        is_replay = observers.instrument.replays
+        receiver = self._show_digest if is_replay else self.recorder.log_digest if opened.folder else None
+        self.digester = Digester(attached, device, receiver, is_on=opened.has_folder or is_replay, is_prompt=is_replay)
+        self._earlier_runs = next(_RUN_NUMBERS)
         self._hosts = opened.hosts
         self._transport = transport
         self._state = state
@@ -51,7 +71,12 @@ class RunLogger(StepObserver):
         """Cut the logs back to the checkpoint of that step, and record from there on."""
         self._samples_before_lap = self._state.samples
         placement = {"workers": self._transport.comm.workers, "hosts": self._hosts, "transport": self._transport.name}
-        self.recorder.begin(step, lengths, {**placement, **changes}, is_copy=self._transport.comm.rank != 0)
+        self.recorder.begin(
+            step,
+            lengths,
+            {**placement, "earlier_runs": self._earlier_runs, **changes},
+            is_copy=self._transport.comm.rank != 0,
+        )
 
     def log(self, values: dict[str, float | str]) -> None:
         state = self._state
@@ -112,6 +137,7 @@ class RunLogger(StepObserver):
 
     def close(self, error: BaseException | None) -> None:
         try:
+            self.digester.close()
             self.on_loop_end()
         finally:
             self.recorder.end(self._state.step, error)
@@ -123,6 +149,9 @@ class RunLogger(StepObserver):
             folder = opened.folder.path if opened.folder else None
             trackers.append(Relays(names, folder, lambda: self.recorder.lengths().get("history", 0)))
         return Trackers(trackers)
+
+    def _show_digest(self, step: int, digest: StepDigest) -> None:
+        observers.instrument.on_digest(step, digest, self._state.smoothed_loss)
 
     def _log_layers(self) -> None:
         if self._layers is not None and (statistics := self._layers.take()):

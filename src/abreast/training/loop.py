@@ -59,7 +59,7 @@ class Loop:
                     parts.guard.exit_batch()
                 parts.guard.require_complete_pass()
                 self._commit(step, tokens=0)  # A batch that the script has not looped over counts too.
-                parts.observers.on_step_end()
+                self._end_step(step)
             parts.guard.require_all_workers("run.batches")
             self._end(has_trained=step is not None)
         reseed(self._schedule.end_seed(), parts.device)  # Loading has drawn on this worker's generators.
@@ -83,6 +83,7 @@ class Loop:
         outcome, began = None, time.perf_counter()
         try:
             parts.signals.is_interruptible = True
+            parts.digester.begin_pass(gradients)
             parts.observers.on_pass_start(step.number, gradients)
             if joint and isinstance(gradients, JointPass):  # Accumulate.
                 result = gradients.run(joint, local.micro_batches, partial(_prefetch_some, local_batches, local))
@@ -132,7 +133,16 @@ class Loop:
         parts.guard.enter_batch()
         seed = self._schedule.step_seed(local.start)
         reseed(seed, parts.device)
-        return Step(number, local, seed, last_seed=seed)
+        return Step(number, local, seed, last_seed=seed, own_checksum=parts.digester.begin_step(local))
+
+    def _end_step(self, step: Step, *, may_have_failed: bool = False) -> None:
+        parts = self._parts
+        if step.is_committed:
+            loss, samples = step.means.get("loss", math.nan), step.local.global_samples
+            parts.digester.end_step(
+                parts.state.step, loss, samples, step.data_checksum, may_have_failed=may_have_failed
+            )
+        parts.observers.on_step_end()
 
     def _exchange(self, step: Step, gradients: GradientPass, local_batches: LocalBatches, began: float) -> StepSummary:
         """`began` is the time at which the pass did."""
@@ -141,15 +151,18 @@ class Loop:
         if step.passes:
             activity += f", loop {step.passes + 1} over its batch"
         report, pace = gradients.report(), None
+        parts.digester.after_report()
         if parts.engine.collectives.has_seen_one:
             parts.balancer.stop_dealing()
         if not step.passes:
             busy = parts.stopwatch.loading_seconds + time.perf_counter() - began
             pace = parts.balancer.measure(local, busy, local_batches)
-        own = StepReport(report, local.summary(), parts.signals.report(), parts.stopwatch.begin_exchange(), pace)
+        times = parts.stopwatch.begin_exchange()
+        own = StepReport(report, local.summary(), parts.signals.report(), times, pace, step.own_checksum)
         message = parts.comm.combine(activity, own.pack(), partial(summarize, gradients, parts.stopwatch))
         summary = StepSummary.unpack(message)
         parts.stopwatch.end_exchange(summary.exchange_seconds)
+        step.data_checksum = summary.data_checksum
         if summary.signal:
             parts.signals.agree(summary.signal)
         if summary.data:
@@ -213,7 +226,7 @@ class Loop:
             # What the script has drawn in this batch cannot be drawn again by a resumed run.
             state.exit_seed = derive(step.last_seed, "left")
             reseed(state.exit_seed, parts.device)
-            parts.observers.on_step_end()
+            self._end_step(step, may_have_failed=True)
             parts.checkpointer.after_break()
             if step.is_committed:
                 parts.rescuer.note_boundary(state, None, after_break=True)

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
+from typing import Any
 
 from abreast.data import BatchSource, LocalBatch
 from abreast.engine import GradientPass, Outcome
 from abreast.plan import Position, Size, SizeByStep
+from abreast.rundir.digests import StepDigest
 from abreast.training.attached import Attached
 from abreast.training.options import Options
 
@@ -49,6 +51,15 @@ def _call_each(methods: list[Callable[..., None]], *arguments: object) -> None:
 
 class Instrument(StepObserver):
     """An observer that a tool puts into a worker before its script starts. It may also change what is asked for."""
+
+    replays = False
+    """Whether the next run repeats recorded steps. If so, `on_digest` gets each digest at the end of its step."""
+
+    def on_replay_start(self, rank: int, attempt: dict[str, Any]) -> None:
+        """`attempt` has the `settings`, `config` and `workers` that run.json would record."""
+
+    def on_digest(self, step: int, digest: StepDigest, smoothed_loss: float | None) -> None:
+        """`step` counts that step too, as the history does."""
 
     def configure(self, options: Options) -> Options:
         return options

@@ -127,6 +127,7 @@ def start(
 def _finish(parts: Components) -> None:
     parts.attached.check_drift("at the end of the run")
     parts.sharding.release_all()
+    parts.digester.flush()
     parts.observers.on_run_end(parts.state.step)
     parts.signals.defer_until_closed()
     parts.resumer.finish()

@@ -50,6 +50,8 @@ class JointPass(GradientPass):
     """Call `run` in place of `accumulate` and `backward`."""
 
     place = "the functions of batch.joint_backward"
+    weight: float
+    """What the loss is multiplied by, as a micro-batch's is by its items."""
 
     def run(
         self,
@@ -151,9 +153,9 @@ class JointPass(GradientPass):
         if self._scaler and loss.dtype is torch.float16:
             loss = loss.float()
         self._joint.on_graph(loss)
-        weight = float(1 << batch.samples.bit_length())  # A power of two rounds nothing.
+        weight = self.weight = float(1 << batch.samples.bit_length())  # A power of two rounds nothing.
         with self._autocast(enabled=False):
-            gradients = self._accumulator.backward_apart(loss, weight * self._unit)
+            gradients = self._accumulator.backward_apart(loss, weight * self.unit)
         if not self.counts:
             self._buffers.restore()
             return loss.detach(), None

@@ -1,16 +1,13 @@
 """How the runs were set up: what differs between them, and all of it."""
 
-import json
-from collections.abc import Iterator
 from functools import partial
 
 from abreast.report import wording
 from abreast.report.run_data import Limits, RunData
+from abreast.rundir.differences import KeyPath, flatten
 from abreast.rundir.run_info import RunInfo
 
-_DEEPEST = 8
 _GROUPS = ("config", "settings", "environment")
-_KeyPath = tuple[str, ...]
 
 
 def build(runs: list[RunData], limits: Limits, notes: list[str]) -> dict[str, object]:
@@ -46,7 +43,7 @@ def build(runs: list[RunData], limits: Limits, notes: list[str]) -> dict[str, ob
     return {"differences": differences, "whole": whole}
 
 
-def _setup(info: RunInfo, with_batches: bool) -> dict[_KeyPath, str]:
+def _setup(info: RunInfo, with_batches: bool) -> dict[KeyPath, str]:
     attempt = info.last_attempt
     batches = {name: info.summary[name] for name in ("size", "micro") if with_batches and name in info.summary}
     environment = {
@@ -60,17 +57,8 @@ def _setup(info: RunInfo, with_batches: bool) -> dict[_KeyPath, str]:
         "settings": info.settings | batches,
         "environment": {name: value for name, value in environment.items() if value},
     }
-    return dict(pair for group, value in groups.items() if value not in (None, {}) for pair in _flat((group,), value))
+    return dict(pair for group, value in groups.items() if value not in (None, {}) for pair in flatten((group,), value))
 
 
-def _flat(path: _KeyPath, value: object) -> Iterator[tuple[_KeyPath, str]]:
-    if isinstance(value, dict) and value and len(path) < _DEEPEST:
-        for name, item in value.items():
-            yield from _flat((*path, name), item)
-    else:
-        # Values are written as JSON, so that the text "1" is seen to differ from the number.
-        yield path, json.dumps(value, ensure_ascii=False, sort_keys=True)
-
-
-def _name(path: _KeyPath) -> str:
+def _name(path: KeyPath) -> str:
     return ".".join(path[1:] or path)
