@@ -8,8 +8,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/abreast/comm/shm/kernel/*
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed
-	$(BIN)/abreast train code -n 2 --out runs/demo --resume never
-	$(BIN)/abreast complete runs/demo 'def __init__(se' --temperature 0.7
+	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.installed-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not (slow or root or ray)"
@@ -43,6 +42,8 @@ benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python benchmarks/records.py
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/corpus.py
+	$(BIN)/abreast train code -n 2 --out runs/benchmark
+	$(BIN)/python benchmarks/autocomplete.py runs/benchmark
 
 cluster: $(VENV)/.installed-cluster
 	$(BIN)/pytest -m "root or ray"

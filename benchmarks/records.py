@@ -1,4 +1,4 @@
-"""Measures the cost of logging in every step, the cost of a checkpoint, and the time to recover from a kill.
+"""Measures the cost of logging in every step, of a step's digest and of a checkpoint, and the time to recover from a kill.
 
 python benchmarks/records.py [PART ...]
 """
@@ -24,6 +24,7 @@ from torch.utils.data import TensorDataset
 
 import abreast
 from abreast.recipes.mnist.training import network
+from abreast.training.digester import Digester
 
 
 def mnist_steps(folder):
@@ -57,6 +58,35 @@ def tracking(root):
     extra = [100 * (ratio - 1) for ratio in ratios(times["tracked"], times["plain"])]
     step = statistics.median(times["plain"]) * 1e3
     print(f"Tracking with a log in every step adds {quartiles(extra).strip()} % to an MNIST step of {step:.1f} ms")
+
+
+def digest(root):
+    """So small a share drowns in the noise between two runs. So the digest's own calls are timed, within real steps."""
+
+    def timed(method):
+        def call(*arguments, **options):
+            began = time.perf_counter()
+            result = method(*arguments, **options)
+            spent[-1] += time.perf_counter() - began
+            return result
+
+        return call
+
+    def measure():
+        for name in ("begin_step", "begin_pass", "after_report", "_note_update", "end_step"):
+            setattr(Digester, name, timed(getattr(Digester, name)))
+        ends = []
+        for _ in islice(mnist_steps(root / "digested"), 2000):
+            ends.append(time.perf_counter())
+            spent.append(0.0)
+        return spent[1:-1], [later - earlier for earlier, later in pairwise(ends)]
+
+    spent = [0.0]
+    seconds, steps = abreast.spawn(measure, 2)
+    shares = quartiles([100 * share for share in ratios(seconds, steps)]).strip()
+    nbytes = (root / "digested/digests.bin").stat().st_size / len(steps)
+    print(f"The digest takes {statistics.median(seconds) * 1e6:.0f} us on rank 0, and {nbytes:.0f} bytes a step")
+    print(f"  that is {shares} % of an MNIST step of {statistics.median(steps) * 1e3:.1f} ms")
 
 
 def checkpoint(root):
@@ -128,7 +158,7 @@ def recovery(root):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (tracking, checkpoint, recovery)}
+    parts = {part.__name__: part for part in (tracking, digest, checkpoint, recovery)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)} (default: all)")
     parser.add_argument("--killed", type=Path, help=argparse.SUPPRESS)

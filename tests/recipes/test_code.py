@@ -120,6 +120,11 @@ def test_any_prompt_is_completed(trained, search):
         assert complete(trained[0], *search, typed=prompt.replace("\n", "\r\n").encode("utf-8-sig")) == prompt + added
 
 
+def test_a_name_that_only_the_prompt_knows_is_suggested(trained):
+    prompt = "zq_vexing = 1\nprint(zq_vexing)\nprint(zq_v"
+    assert complete(trained[0], "--suggest", prompt).startswith(prompt + "exing")
+
+
 def test_a_prompt_stays_text(trained):
     assert complete(trained[0], "--tokens", 1, "--", "-\x1b[2J").startswith("-\\x1b[2J")
 
@@ -148,9 +153,10 @@ def test_keystrokes_are_saved_alike_on_any_workers(trained):
     def typed(*options):
         return json.loads(launch(trained[0], "--json", *options, command="keystrokes").out)
 
-    alone = typed("-n", 1, "--characters", 1500)
-    assert alone == typed("-n", 2, "--characters", 1500)
+    alone = typed("-n", 1, "--characters", 1000)
+    assert alone == typed("-n", 2, "--characters", 1000)
     assert 0.05 < alone["keystrokes_saved"] == 1 - alone["keys"] / alone["characters"] < 0.7
+    assert alone["keys"] > alone["mixture_one_word"]["keys"] > alone["mixture"]["keys"]
     Path("mine.py").write_text("import os\n")
     assert typed("-n", 1, "mine.py")["characters"] == 10
 

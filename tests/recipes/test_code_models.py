@@ -9,6 +9,8 @@ from torch import nn
 
 from abreast.recipes.code import PRESETS, Config, keystrokes, models, sources, tokens
 from abreast.recipes.code.completer import CachedPredictor, Completer
+from abreast.recipes.code.next_byte import ByteModel
+from abreast.recipes.code.suggester import Suggester, before_loop
 from abreast.recipes.code.tokens import BOUNDARY, Tokenizer
 from abreast.recipes.code.training import optimizer_and_schedule
 
@@ -128,3 +130,33 @@ def test_passages_cover_their_files(tmp_path):
         typed[passage.source] += text
     assert typed == {source: source.read() for source in found}
     assert len(keystrokes.passages(found, 1500)) == 3
+
+
+def test_the_next_byte_adds_up_the_tokens_that_begin_alike():
+    tokenizer = Tokenizer(tokens.train_bpe(["x return rest y"] * 9, 300))
+    model = ByteModel(completer({"x": {" return": 0.6, " rest": 0.3, " y": 0.1}}, tokenizer))
+    assert model.chances(b"x ")[[ord("r"), ord("y")]] == pytest.approx([0.9, 0.1], abs=1e-3)
+    assert model.chances(b"x re")[[ord("t"), ord("s")]] == pytest.approx([2 / 3, 1 / 3], abs=1e-3)
+    assert model.chances("x é".encode()[:-1]).sum() == pytest.approx(1)
+
+
+def test_a_suggestion_goes_on_only_while_that_is_likely_to_pay():
+    sure = {last: {following: 1} for last, following in itertools.pairwise("ab.cd efg")}
+    suggester = Suggester(completer(sure | {"f": {"g": 0.5, "h": 0.5}}))
+    assert suggester.suggest("a") == "b.cd "
+    assert suggester.suggest("ab.", one_word=True) == "cd"
+    assert suggester.suggest("ab.cd ef") in ("g", "h")
+
+
+def test_the_file_supplies_what_the_model_does_not_know_and_an_indent_ends():
+    suggester = Suggester(completer({last: dict.fromkeys("fo_bar\n x", 0.1) for last in "fo_bar\n x"}))
+    assert suggester.suggest("\n    foo_bar" * 3 + "\n    fo", one_word=True) == "o_bar"
+    assert suggester.complete("\n    foo_bar" * 3 + "\n ", 6) == "   foo"
+
+
+def test_a_completion_stops_before_it_loops():
+    circle = completer({last: {following: 1} for last, following in itertools.pairwise("x =f(y)\nx")})
+    assert Suggester(circle).complete("\n", 1000) == "x =f(y)"
+    assert before_loop("a = 1\n" + "self.value = other.value\n    " * 2) == "a = 1\nself.value = other.value"
+    fine = "self.first_name = first_name\n" + " " * 40 + "self.last_name = last_name\n" + " " * 40
+    assert before_loop(fine) == fine

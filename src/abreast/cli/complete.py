@@ -19,7 +19,8 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
     parser = commands.add_parser(
         "complete",
         help="complete Python code with a run of the code recipe",
-        description="Print a prompt and its completion. The search is greedy unless --temperature or --beams is given.",
+        description="Print a prompt and its completion, from the model and what the prompt has said so far. With "
+        "--temperature or --beams, it comes from the model alone.",
         allow_abbrev=False,
     )
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder for its best checkpoint, or a checkpoint")
@@ -28,6 +29,7 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
     search = parser.add_mutually_exclusive_group()
     search.add_argument("--beams", type=int, metavar="N", help="search this many completions side by side")
     search.add_argument("--temperature", type=float, metavar="T", help="sample; 1 is as the model has learnt")
+    search.add_argument("--suggest", action="store_true", help="add only what is worth suggesting in an editor")
     parser.add_argument("--top-p", type=float, metavar="P", help="sample from this likeliest share (default: 0.95)")
     parser.add_argument("--seed", type=int, metavar="N", help="for sampling (default: a new one each time)")
     parser.add_argument("--no-echo", action="store_true", help="print the completion alone")
@@ -38,18 +40,22 @@ def _complete(arguments: argparse.Namespace, rest: list[str]) -> None:
     _check_arguments(arguments, rest)
     import torch
 
+    from abreast.recipes.code.suggester import Suggester, before_loop
     from abreast.recipes.code.trained import TrainedModel
 
     torch.set_num_threads(1)  # More threads only slow down matrix products this small.
     completer = TrainedModel(arguments.run).completer()
     prompt = _read_prompt(arguments.prompt)
-    if arguments.temperature:
+    if arguments.suggest:
+        completion = Suggester(completer).suggest(prompt)
+    elif arguments.temperature:
         seed = torch.seed() if arguments.seed is None else arguments.seed % (1 << 64)
         completion = completer.sample(prompt, arguments.tokens, arguments.temperature, arguments.top_p or 0.95, seed)
     elif arguments.beams:
         completion = completer.beam(prompt, arguments.tokens, arguments.beams)
     else:
-        completion = completer.greedy(prompt, arguments.tokens)
+        completion = Suggester(completer).complete(prompt, arguments.tokens)
+    completion = before_loop(completion)
     text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], completion if arguments.no_echo else prompt + completion)
     encoding = sys.stdout.encoding
     print(text.encode(encoding, "backslashreplace").decode(encoding), end="" if text.endswith("\n") else "\n")

@@ -8,13 +8,19 @@ from pathlib import Path
 from abreast.cli.positionals import extra_paths
 from abreast.errors import UsageError, notify
 
+_WAYS = (
+    "with the model alone, to the next word boundary",
+    "with the model and the file, to that boundary at most",
+    "with the model and the file, for several words where that pays",
+)
+
 
 def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
         "keystrokes",
         help="measure how many keys a run of the code recipe saves",
-        description="Simulate typing a run's held-out files. A suggestion runs to the next word boundary. "
-        "One that is exactly right costs one key; otherwise one character is typed.",
+        description="Simulate typing a run's held-out files, with the model alone and mixed with the file. "
+        "A suggestion that is exactly right costs one key; otherwise one character is typed.",
         allow_abbrev=False,
     )
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder for its best checkpoint, or a checkpoint")
@@ -62,9 +68,11 @@ def _simulate_typing(arguments: argparse.Namespace) -> None:
             if gone and run.rank == 0:
                 notify(f"{gone:,} of the held-out files have changed or gone, and are left out")
         passages = keystrokes.passages(files, None if arguments.all else arguments.characters)
-        characters, keys = trained.count_keys(run, passages)
-        saved = 1 - keys / characters
+        characters, *counts = trained.count_keys(run, passages)
+        alone, one_word, mixture = ({"keystrokes_saved": 1 - keys / characters, "keys": keys} for keys in counts)
         if run.rank == 0 and arguments.json:
-            print(json.dumps({"keystrokes_saved": saved, "keys": keys, "characters": characters}))
+            print(json.dumps({**alone, "characters": characters, "mixture_one_word": one_word, "mixture": mixture}))
         elif run.rank == 0:
-            print(f"{saved:.1%} of keystrokes saved: {keys:,} keys for {characters:,} characters")
+            for way, keys in zip(_WAYS, counts, strict=True):
+                saved = 1 - keys / characters
+                print(f"{saved:.1%} of keystrokes saved: {keys:,} keys for {characters:,} characters, {way}")

@@ -5,9 +5,9 @@ import heapq
 import math
 import re
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -28,15 +28,15 @@ class CachedPredictor:
 
     def __init__(self, model: nn.Module, length: int) -> None:
         self._model = model
-        self._length = length
+        self.length = length
         self._device = next(model.parameters()).device
         self._recent: OrderedDict[Tokens, tuple[Tensor, Any]] = OrderedDict()
 
     @torch.no_grad()
     def log_probs(self, tokens: Tokens) -> Tensor:
         # The model sees at most the length that it was trained on. That window jumps, as each move voids the states.
-        jump = max(1, self._length // 4)
-        excess = max(0, len(tokens) - self._length)
+        jump = max(1, self.length // 4)
+        excess = max(0, len(tokens) - self.length)
         window = tokens[math.ceil(excess / jump) * jump :]
         ends = range(len(window), max(0, len(window) - _LOOK_BACK), -1)
         known = next((end for end in ends if window[:end] in self._recent), 0)
@@ -63,17 +63,21 @@ class Hypothesis(NamedTuple):
 
     @property
     def text(self) -> str:
-        """The added text, without a last character whose bytes are incomplete."""
-        return codecs.getincrementaldecoder("utf-8")("replace").decode(self.added)
+        return whole_characters(self.added)
+
+
+def whole_characters(content: bytes) -> str:
+    """The text, without a last character whose bytes are incomplete."""
+    return codecs.getincrementaldecoder("utf-8")("replace").decode(content)
 
 
 class Completer:
     """The model has to be in eval mode. A completion ends early where the model ends the file."""
 
     def __init__(self, model: nn.Module, tokenizer: Tokenizer, length: int) -> None:
-        self._predictor = CachedPredictor(model, length)
-        self._tokenizer = tokenizer
-        self._encode_lines = lru_cache(maxsize=1)(tokenizer.encode)
+        self.predictor = CachedPredictor(model, length)
+        self.tokenizer = tokenizer
+        self._encode_lines = lru_cache(maxsize=4)(tokenizer.encode)
         self._tokens_by_prefix: dict[bytes, list[int]] = {}
         for token, piece in enumerate(tokenizer.pieces):
             for end in range(1, len(piece)):
@@ -100,10 +104,10 @@ class Completer:
             chances[chances.cumsum(0) - chances >= top_p] = 0
             return int(order[chances.multinomial(1, generator=generator)])
 
-        hypotheses = self._first(prompt, len(self._tokenizer.pieces))
+        hypotheses = self._first(prompt, len(self.tokenizer.pieces))
         hypothesis = hypotheses[draw(torch.tensor([hypothesis.score for hypothesis in hypotheses]))]
         while hypothesis.steps < tokens and not hypothesis.has_ended:
-            hypothesis = self._extend(hypothesis, draw(self._predictor.log_probs(hypothesis.tokens)), 0.0)
+            hypothesis = self._extend(hypothesis, draw(self.predictor.log_probs(hypothesis.tokens)), 0.0)
         return hypothesis.text
 
     def beam(self, prompt: str, tokens: int, beams: int) -> str:
@@ -114,23 +118,30 @@ class Completer:
             hypotheses = heapq.nlargest(beams, longer, key=lambda hypothesis: hypothesis.score / hypothesis.steps)
         return hypotheses[0].text
 
+    def open_tails(self, tokens: Tokens) -> list[tuple[int, bytes]]:
+        """The positions from the first at which a longer token could stand, each with the bytes from there on."""
+        tails = [(len(tokens), b"")]
+        for position in range(len(tokens) - 1, 0, -1):
+            tail = self.tokenizer.pieces[tokens[position]] + tails[0][1]
+            if len(tail) >= self._longest:
+                break
+            tails.insert(0, (position, tail))
+        return list(dropwhile(lambda pair: not self.tokens_beginning_with(pair[1]), tails))
+
+    def tokens_beginning_with(self, tail: bytes) -> Sequence[int]:
+        """Only those that are longer."""
+        return self._tokens_by_prefix.get(tail, []) if tail else range(len(self.tokenizer.pieces))
+
     def _first(self, prompt: str, count: int) -> list[Hypothesis]:
         """Return the best first steps. The prompt may end inside a token, so its last tokens are open to change.
 
         After `ret`, a new token competes with `return` in place of the tokens of `ret`.
         """
-        tokens, pieces = self._encode(prompt), self._tokenizer.pieces
-        tails = {len(tokens): b""}  # The prompt's bytes from each position on, as far back as one token can reach.
-        for position in range(len(tokens) - 1, 0, -1):
-            tail = pieces[tokens[position]] + tails[position + 1]
-            if len(tail) >= self._longest:
-                break
-            tails[position] = tail
-        first = min(position for position, tail in tails.items() if not tail or tail in self._tokens_by_prefix)
+        tokens, pieces = self.encode(prompt), self.tokenizer.pieces
         hypotheses, prefix_score = [], 0.0
-        for position in range(first, len(tokens) + 1):
-            scores, tail = self._predictor.log_probs(tokens[:position]), tails[position]
-            allowed = torch.tensor(self._tokens_by_prefix.get(tail, [])).long() if tail else torch.arange(len(pieces))
+        for position, tail in self.open_tails(tokens):
+            scores = self.predictor.log_probs(tokens[:position])
+            allowed = torch.tensor(self.tokens_beginning_with(tail)).long() if tail else torch.arange(len(pieces))
             best = allowed[scores[allowed].topk(min(count, len(allowed))).indices]
             for token, score in zip(best.tolist(), scores[best].tolist(), strict=True):
                 added = pieces[token][len(tail) :]
@@ -142,16 +153,16 @@ class Completer:
     def _next(self, hypothesis: Hypothesis, count: int) -> list[Hypothesis]:
         if hypothesis.has_ended:
             return [hypothesis]
-        scores, tokens = self._predictor.log_probs(hypothesis.tokens).topk(min(count, len(self._tokenizer.pieces)))
+        scores, tokens = self.predictor.log_probs(hypothesis.tokens).topk(min(count, len(self.tokenizer.pieces)))
         return [self._extend(hypothesis, *pair) for pair in zip(tokens.tolist(), scores.tolist(), strict=True)]
 
     def _extend(self, hypothesis: Hypothesis, token: int, score: float) -> Hypothesis:
-        added = hypothesis.added + self._tokenizer.pieces[token]
+        added = hypothesis.added + self.tokenizer.pieces[token]
         return Hypothesis((*hypothesis.tokens, token), added, hypothesis.score + score, hypothesis.steps + 1)
 
-    def _encode(self, prompt: str) -> Tokens:
+    def encode(self, prompt: str) -> Tokens:
         """No token crosses the end of a line's text, so while someone types, the lines before are encoded once."""
         prompt = prompt[-_PROMPT_CHARACTERS:]
         lines = _WHOLE_LINES.match(prompt)
         cut = lines.end() if lines else 0
-        return (BOUNDARY, *self._encode_lines(prompt[:cut]), *self._tokenizer.encode(prompt[cut:]))
+        return (BOUNDARY, *self._encode_lines(prompt[:cut]), *self.tokenizer.encode(prompt[cut:]))

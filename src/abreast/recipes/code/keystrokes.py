@@ -1,12 +1,11 @@
 """Simulates typing files with suggestions, and counts the keys.
 
-A suggestion is the greedy completion up to the next word boundary. If it is exactly what comes next,
-one key accepts it. Otherwise one character is typed, and a new one is made.
+If a suggestion is exactly what comes next, one key accepts it. Otherwise one character is typed, and a new one is made.
 """
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -45,10 +44,18 @@ def passages(sources: Sequence[SourceFile], characters: int | None) -> list[Pass
 
 
 def strokes(completer: Completer, before: str, text: str) -> Iterator[str]:
-    """Yield what each key adds."""
+    """Yield what each key adds, if the model alone suggests its greedy completion up to the next word boundary."""
+    return strokes_with(
+        lambda prompt: _accepted(completer.greedy_stream(prompt), text[len(prompt) - len(before) :]), before, text
+    )
+
+
+def strokes_with(suggest: Callable[[str], str], before: str, text: str) -> Iterator[str]:
+    """Yield what each key adds. `suggest` is given all that stands before the cursor."""
     done = 0
     while done < len(text):
-        stroke = _accepted(completer.greedy_stream(before + text[:done]), text[done:]) or text[done]
+        suggestion = suggest(before + text[:done])
+        stroke = suggestion if suggestion and text.startswith(suggestion, done) else text[done]
         done += len(stroke)
         yield stroke
 

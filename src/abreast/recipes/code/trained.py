@@ -1,7 +1,9 @@
 """Loads the best checkpoint of a run of this recipe, to complete or type text with it."""
 
 import dataclasses
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -9,9 +11,19 @@ import abreast
 from abreast.recipes.code import keystrokes, models, sources
 from abreast.recipes.code.completer import Completer
 from abreast.recipes.code.config import Config
+from abreast.recipes.code.suggester import Suggester
 from abreast.recipes.code.tokens import Tokenizer
 
 _CONTEXT_CHARACTERS_A_TOKEN = 8
+
+
+class KeyCounts(NamedTuple):
+    """The characters of some passages, and the keys that it takes to type them with each kind of suggestion."""
+
+    characters: int
+    model_alone: int
+    mixture_one_word: int
+    mixture: int
 
 
 class TrainedModel:
@@ -51,15 +63,15 @@ class TrainedModel:
             )
         return found, len(digests) - len(found)
 
-    def count_keys(self, run: abreast.Run, passages: list[keystrokes.Passage]) -> tuple[int, int]:
-        """Return the number of characters in the passages, and of the keys that it takes to type them."""
+    def count_keys(self, run: abreast.Run, passages: list[keystrokes.Passage]) -> KeyCounts:
 
         def count(micro_batch: list[keystrokes.Passage]) -> torch.Tensor:
             before, text = micro_batch[0].read()
             context = before[-_CONTEXT_CHARACTERS_A_TOKEN * self.config.length :]
             # Each passage gets a new completer, since cached states change the last bits, and so a close choice.
-            strokes = list(keystrokes.strokes(self.completer(run.device), context, text))
-            return torch.tensor([[len(text), len(strokes)]])
+            suggest = Suggester(self.completer(run.device)).suggest
+            ways = [keystrokes.strokes(self.completer(run.device), context, text)]
+            ways += [keystrokes.strokes_with(one, before, text) for one in (partial(suggest, one_word=True), suggest)]
+            return torch.tensor([[len(text), *(len(list(strokes)) for strokes in ways)]])
 
-        characters, keys = run.predict(passages, count, micro=1, collate=list).sum(0).tolist()
-        return characters, keys
+        return KeyCounts(*run.predict(passages, count, micro=1, collate=list).sum(0).tolist())

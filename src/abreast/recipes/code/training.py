@@ -19,6 +19,7 @@ from abreast.recipes.code import corpus, memory, models, sources
 from abreast.recipes.code.completer import Completer
 from abreast.recipes.code.config import Config
 from abreast.recipes.code.corpus import PADDING, TokenWindows
+from abreast.recipes.code.suggester import Suggester
 from abreast.recipes.code.tokens import BYTES, Tokenizer
 from abreast.recipes.printing import say
 
@@ -73,7 +74,7 @@ def _test(
         return {"loss": losses[real], "right": (logits.max(1).indices == targets)[real], "bytes": sizes[targets[real]]}
 
     def sample(prompts: list[str]) -> list[str]:
-        return [_PROMPT + Completer(model, tokenizer, config.length).greedy(prompts[0], _SAMPLE_TOKENS)]
+        return [_PROMPT + Suggester(Completer(model, tokenizer, config.length)).complete(prompts[0], _SAMPLE_TOKENS)]
 
     spaced = range(0, len(held_out), math.ceil(len(held_out.stream) / config.test_tokens))
     means = run.evaluate(Subset(held_out, spaced), score, micro=config.micro)  # type: ignore[arg-type]
