@@ -1,15 +1,18 @@
-"""Times `abreast report` and `abreast runs` on a run of a million steps, and measures the report's size.
+"""Times `abreast report`, `abreast runs` and `abreast diff` on runs of a million steps, and measures the report's size.
 
     python benchmarks/report.py [--steps N] [--rounds R] [--keep FOLDER]
 
 The run is generated: three metrics at every step, an evaluation and a text sample every 1,000 steps, 300 layers
 every 1,000 steps, 8 ranks and 3 attempts. Times are those of the whole command, Python's start included.
+`diff` compares it with a run that parts from it in the last step, and with a copy that has no digests.
 """
 
 import argparse
 import json
 import math
+import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,6 +20,8 @@ import time
 from pathlib import Path
 
 from rounds import quartiles, run_rounds
+
+from abreast.rundir.digests import DigestWriter, StepDigest
 
 LAYERS = 300
 RANKS = 8
@@ -82,9 +87,17 @@ def generate(folder, steps):
             file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
+def write_digests(folder, steps, last_weights):
+    writer = DigestWriter(folder)
+    for step in range(1, steps + 1):
+        writer.write(step, StepDigest(1 + 1 / step, step if step < steps else last_weights, BATCH, 3e-4, 0, 0, step))
+    writer.close()
+
+
 def seconds_of(arguments):
     began = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "abreast", *arguments], check=True, stdout=subprocess.DEVNULL)
+    done = subprocess.run([sys.executable, "-m", "abreast", *arguments], stdout=subprocess.PIPE, text=True)
+    assert done.returncode == int("The runs part" in done.stdout)
     return time.perf_counter() - began
 
 
@@ -95,13 +108,19 @@ def main():
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="a new folder for the run and its report")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = options.keep or Path(scratch, "long")
+        folder = (options.keep or Path(scratch, "long")).absolute()
         generate(folder, options.steps)
         print(f"{options.steps:,} steps in {sum(path.stat().st_size for path in folder.iterdir()) / 1e6:.0f} MB")
+        old, other = (
+            shutil.copytree(folder, Path(scratch, name), copy_function=os.symlink) for name in ("old", "other")
+        )
+        write_digests(folder, options.steps, last_weights=0)
+        write_digests(other, options.steps, last_weights=1)
         page = folder / "report.html"
         commands = {"report": ["report", folder, "-o", page], "runs": ["runs", folder]}
+        commands |= {"diff": ["diff", folder, other], "diff, without digests": ["diff", folder, old]}
         for name, seconds in run_rounds(commands, options.rounds, seconds_of).items():
-            print(f"abreast {name:6} {quartiles(seconds)} seconds, median and quartiles")
+            print(f"abreast {name:22} {quartiles(seconds)} seconds, median and quartiles")
         print(f"The page has {page.stat().st_size / 1e6:.2f} MB.")
 
 
