@@ -14,9 +14,10 @@ from torch import nn
 from workers import agreed, outcomes
 
 import abreast
+from abreast._utils.model_index import ModelIndex
 from abreast.plan import MicroBatch
 from abreast.rundir.digests import Digests
-from abreast.tracking.checksums import WeightSampler, data_checksum, sample_checksum
+from abreast.tracking.checksums import WeightSampler, data_checksum
 
 
 def recorded(folder):
@@ -125,13 +126,13 @@ def test_every_tensor_of_a_large_model_counts_and_odd_ones_do_no_harm():
     odd = [torch.eye(3).to_sparse(), torch.ones(1).expand(1 << 30), torch.empty(0), torch.empty(9, device="meta")]
     tensors = [torch.randn(300, 300), torch.randn(5).bfloat16(), torch.randn(2, 9, 4, 4), torch.tensor(3)]
     tensors[2] = tensors[2].contiguous(memory_format=torch.channels_last)
-    seen = set()
+    model = ModelIndex({str(number): tensor for number, tensor in enumerate(odd + tensors)})
+    sampler, seen = WeightSampler(torch.device("cpu")), set()
     for tensor in [torch.ones(1), *tensors]:
         tensor += 1
-        sample = WeightSampler(torch.device("cpu")).take(odd + tensors)
-        assert len(sample) <= 128 << 10
-        seen.add(sample_checksum(sample))
-    assert len(seen) == 5
+        seen.add(sampler.take(model))
+    tensors[1].data = tensors[1] + 1
+    assert len(seen | {sampler.take(model)}) == 6
 
 
 @pytest.mark.parametrize("shape", [(4, 6), (32, 1, 28, 28), (16, 3, 224, 224)])

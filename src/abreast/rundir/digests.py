@@ -29,7 +29,7 @@ class StepDigest(NamedTuple):
     rates: int
     """A checksum of all groups' learning rates."""
     hyperparameters: int
-    """A checksum of the groups' other numbers, such as the weight decay."""
+    """A checksum of the groups' weight decay, momentum, eps and betas."""
     data: int
 
     def matches(self, other: "StepDigest") -> bool:
@@ -52,7 +52,7 @@ class StepDigest(NamedTuple):
         elif self.rates != other.rates:
             causes.append("learning rate: lr differs in a later parameter group or optimizer")
         if self.hyperparameters != other.hyperparameters:
-            causes.append("settings: the optimizer has other hyperparameters, such as its weight decay or betas")
+            causes.append("settings: the optimizer has another weight decay, momentum, eps or betas")
         return causes
 
 

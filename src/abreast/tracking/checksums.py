@@ -1,54 +1,62 @@
 """Checksums of weights and micro-batches that are cheap enough for every step, since they read only so many bytes."""
 
 import ctypes
-import zlib
+import sys
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 import torch
 from torch import nn
 
-from abreast._utils.tensors import host_bytes
+from abreast._utils.model_index import ModelIndex
 from abreast.plan import MicroBatch
 
-_MOST_BYTES = 128 << 10
+_WEIGHT_BYTES = 32 << 10
 _FEWEST_BYTES_OF_A_TENSOR = 64
-_ROW_BYTES = 1024
+_WORDS_OF_A_TENSOR = 256
 
-
-def checksum(content: bytes | memoryview, start: int = 0) -> int:
-    """Of more than `_MOST_BYTES`, it takes evenly spaced rows. Adding them up first is far faster than CRC-32 alone."""
-    rows = len(content) // _ROW_BYTES
-    if rows < 8:
-        return zlib.crc32(content, start)
-    table = np.ndarray((rows, _ROW_BYTES // 8), "<u8", content)[:: -(-rows * _ROW_BYTES // _MOST_BYTES)]
-    return zlib.crc32(content[rows * _ROW_BYTES :], zlib.crc32(np.add.reduce(table).data, start))
+_PLAIN = (torch.Tensor, nn.Parameter)
+_ALL_MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
+_ADDRESS, _NBYTES = torch.Tensor.data_ptr, attrgetter("nbytes")
 
 
 def data_checksum(micro_batches: Iterable[MicroBatch]) -> int:
     """A sum, to which the other workers' can be added in any order. Tensors on a device are left out."""
     total = 0
     for micro in micro_batches:
-        start = micro.number if micro.indices is None else zlib.crc32(micro.indices.tobytes(), micro.number)
-        total += _absorb(micro.data, start)
+        total += _absorb(
+            micro.data, micro.number if micro.indices is None else crc32(micro.indices.tobytes(), micro.number)
+        )
     return total & 0xFFFFFFFF
 
 
 def _absorb(value: Any, start: int) -> int:
-    if isinstance(value, torch.Tensor):
-        if not value.is_cpu or not _is_plain(value):
+    if type(value) is torch.Tensor:
+        if not value.is_cpu or value.layout is not torch.strided or value.is_nested:
             return start
         dense = value if _is_dense(value) else value.contiguous()
-        return checksum(_memory(dense, dense.nbytes), start)
-    if isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
+        return _spaced_checksum(_memory(dense, dense.nbytes), start)
+    if isinstance(value, (list, tuple)):
+        for item in value:
             start = _absorb(item, start)
+    elif isinstance(value, Mapping):
+        return _absorb(list(value.values()), start)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return checksum(value.tobytes(), start)
+        return _spaced_checksum(memoryview(value.tobytes()), start)
     elif isinstance(value, str):
-        return checksum(value.encode(errors="replace"), start)
+        return crc32(value.encode(errors="replace"), start)
     return start
+
+
+def _spaced_checksum(content: memoryview, start: int) -> int:
+    """Of much content, it takes evenly spaced words. The stride is odd, so that it does not stay in one column."""
+    words = len(content) // 8
+    if words <= 8 * _WORDS_OF_A_TENSOR:
+        return crc32(content, start)
+    return crc32(content[: 8 * words].cast("Q")[:: words // _WORDS_OF_A_TENSOR | 1].tobytes(), start)
 
 
 class WeightSampler:
@@ -56,49 +64,52 @@ class WeightSampler:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._places: list[tuple[int, int]] = []
-        self._views: list[torch.Tensor] = []
+        self._model: ModelIndex | None = None
+        self._plain: list[torch.Tensor] = []
+        self._places: tuple[list[int], list[int]] = [], []
+        self._pieces: list[Any] = []
 
-    def take(self, tensors: Iterable[torch.Tensor]) -> bytes | torch.Tensor:
-        """Returns a copy of those bytes, which stays on the device."""
-        usable = [one for one in tensors if one.device == self._device and _is_plain(one) and _is_dense(one)]
+    def take(self, model: ModelIndex) -> int | torch.Tensor:
+        """Returns their checksum. On a device, it returns a copy of the bytes there, for `crc32`."""
+        if model is not self._model:  # A buffer that is replaced makes a new index too.
+            self._model, self._places, self._pieces = model, ([], []), []
+            self._plain = list(filter(_has_own_memory, model.tensors(persistent_only=True).values()))
+        places = list(map(_ADDRESS, self._plain)), list(map(_NBYTES, self._plain))
+        if places != self._places:  # Finding the pieces anew would take most of the time.
+            self._places, self._pieces = places, self._find_pieces()
+        if self._pieces and isinstance(self._pieces[0], torch.Tensor):
+            return torch.cat(self._pieces)
+        checksum = 0
+        for piece in self._pieces:
+            checksum = crc32(piece, checksum)
+        return checksum
+
+    def _find_pieces(self) -> list[Any]:
+        usable = [one for one in self._plain if one.device == self._device and one.data_ptr() and _is_dense(one)]
         sizes = [tensor.nbytes for tensor in usable]
-        if sum(sizes) > _MOST_BYTES:
-            share = max(1, _MOST_BYTES // _FEWEST_BYTES_OF_A_TENSOR // len(sizes)) * _FEWEST_BYTES_OF_A_TENSOR
+        if sum(sizes) > _WEIGHT_BYTES:
+            share = max(1, _WEIGHT_BYTES // _FEWEST_BYTES_OF_A_TENSOR // len(sizes)) * _FEWEST_BYTES_OF_A_TENSOR
             sizes = [min(size, share) for size in sizes]
-        if not usable or usable[0].is_cpu:
-            return b"".join(map(_memory, usable, sizes))
-        places = list(zip(map(torch.Tensor.data_ptr, usable), sizes, strict=True))
-        if places != self._places:  # Making the views anew would take a millisecond in each step.
-            self._places, self._views = places, list(map(_first_bytes, usable, sizes))
-        return torch.cat(self._views)
+        return list(map(_memory if self._device.type == "cpu" else _first_bytes, usable, sizes))
 
 
-def sample_checksum(sample: bytes | torch.Tensor) -> int:
-    """It waits if the sample is on a device."""
-    return checksum(sample if isinstance(sample, bytes) else host_bytes(sample).data)
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    is_strided = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
-    return is_strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj()) and tensor.data_ptr() != 0
+def _has_own_memory(tensor: torch.Tensor) -> bool:
+    is_strided = type(tensor) in _PLAIN and tensor.layout is torch.strided
+    return is_strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj())
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
     """Whether its elements fill one stretch of memory, in any order."""
     if tensor.is_contiguous():
         return True
-    return tensor.numel() == 1 + sum(
-        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    sizes_and_strides = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.numel() == 1 + sum((size - 1) * stride for size, stride in sizes_and_strides)
 
 
 def _memory(tensor: torch.Tensor, nbytes: int) -> memoryview:
-    """It is valid only while the tensor lives. A view made by torch would take several times as long."""
-    return memoryview(_ANY_MEMORY.from_address(tensor.data_ptr()))[:nbytes]
-
-
-_ANY_MEMORY = ctypes.c_char * (1 << 48)  # ctypes would keep a type for each length.
+    """It is valid only while the tensor stays where it is. A view by torch would be slower, and look like an alias."""
+    address = tensor.data_ptr()
+    return _ALL_MEMORY[address : address + nbytes if address else 0]
 
 
 def _first_bytes(tensor: torch.Tensor, nbytes: int) -> torch.Tensor:

@@ -1,27 +1,30 @@
 """Makes the digest of each step: its loss and the weights after it, and what went into it."""
 
+import marshal
 import math
-import zlib
-from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from abreast._utils.tensors import host_bytes
 from abreast.data import LocalBatch
 from abreast.engine import GradientPass
 from abreast.rundir.digests import StepDigest
-from abreast.tracking.checksums import WeightSampler, data_checksum, sample_checksum
+from abreast.tracking.checksums import WeightSampler, data_checksum
 from abreast.training.attached import Attached
+
+_HYPERPARAMETERS = ("weight_decay", "momentum", "eps", "betas")
 
 
 class _Held(NamedTuple):
     step: int
     digest: StepDigest
     """It still lacks the checksum of the weights."""
-    weights: bytes | torch.Tensor
+    weights: int | torch.Tensor
 
 
 class Digester:
@@ -49,7 +52,7 @@ class Digester:
         self._arriving: torch.Tensor | None = None
         self._last_step = 0
         self._rates: list[float] = []
-        self._hyperparameters: list[float] = []
+        self._hyperparameters: list[Any] = []
         self._hook = register_optimizer_step_pre_hook(self._note_update) if receiver else None
 
     def close(self) -> None:
@@ -70,36 +73,48 @@ class Digester:
 
     def after_report(self) -> None:
         """The pass has waited for its device."""
-        if self._held is not None and self._arriving is not None:
-            self._held = self._held._replace(weights=self._arriving)
-        self.flush()
+        if self._held is not None:
+            self._held = self._held if self._arriving is None else self._held._replace(weights=self._arriving)
+            self.flush()
 
     def end_step(self, step: int, loss: float, samples: int, data: int, *, may_have_failed: bool = False) -> None:
         """`step` counts this one too. If an error may have cut its update short, it is held until the run goes on."""
         if self._receiver is None or step == self._last_step:
             return
-        self.flush()
+        if self._held is not None:
+            self.flush()
         self._last_step = step
-        rates, others = (zlib.crc32(array("d", numbers)) for numbers in (self._rates, self._hyperparameters))
-        digest = StepDigest(loss, 0, samples, self._rates[0] if self._rates else math.nan, rates, others, data)
-        weights = self._sampler.take(self._attached.index().tensors(persistent_only=True).values())
-        self._held = _Held(step, digest, weights)
-        if not may_have_failed and (self._is_prompt or isinstance(weights, bytes)):
+        rates, weights = self._rates, self._sampler.take(self._attached.index())
+        inputs = samples, rates[0] if rates else math.nan, _checksum(rates), _checksum(self._hyperparameters), data
+        if isinstance(weights, int) and not may_have_failed:
+            self._receiver(step, StepDigest(loss, weights, *inputs))
+            return
+        self._held = _Held(step, StepDigest(loss, 0, *inputs), weights)
+        if self._is_prompt and not may_have_failed:
             self.flush()
 
     def flush(self) -> None:
         """Pass on the digest that is held, even if that means waiting for the device."""
         held, self._held, self._arriving = self._held, None, None
         if held is not None and self._receiver is not None:
-            self._receiver(held.step, held.digest._replace(weights=sample_checksum(held.weights)))
+            weights = held.weights if isinstance(held.weights, int) else crc32(host_bytes(held.weights).data)
+            self._receiver(held.step, held.digest._replace(weights=weights))
 
     def _note_update(self, optimizer: Optimizer, *_: Any) -> None:
-        if not any(optimizer is thing for thing in self._attached.objects.values()):
+        if id(optimizer) not in map(id, self._attached.objects.values()):
             return
         for group in optimizer.param_groups:
             rate = group.get("lr")
-            is_readable = isinstance(rate, int | float) or (isinstance(rate, torch.Tensor) and rate.is_cpu)
-            self._rates.append(float(rate) if is_readable else math.nan)
-            for name in sorted(optimizer.defaults.keys() - {"lr"}):
-                values = value if isinstance(value := group.get(name), tuple | list) else (value,)
-                self._hyperparameters += [one for one in values if type(one) in (int, float)]
+            if type(rate) is not float:  # Reading a tensor on a device would make the host wait.
+                is_readable = isinstance(rate, float | int) or (isinstance(rate, torch.Tensor) and rate.is_cpu)
+                rate = float(rate) if is_readable else math.nan
+            self._rates.append(rate)
+            self._hyperparameters += map(group.get, _HYPERPARAMETERS)
+
+
+def _checksum(values: list[Any]) -> int:
+    """Version 2 of marshal is the quickest way to bytes that depend on nothing but the values."""
+    try:
+        return crc32(marshal.dumps(values, 2))
+    except ValueError:  # One is a tensor, say.
+        return 0
