@@ -1,4 +1,4 @@
-"""Measures the cost of logging in every step, of a step's digest and of a checkpoint, and the time to recover from a kill.
+"""Measures the cost of logging, of a step's digest and of a checkpoint, and the time to recover from a kill.
 
 python benchmarks/records.py [PART ...]
 """

@@ -24,6 +24,8 @@ SAMPLE = {
     *("diverge_through_module", "data_without_sampler", "order_without_set_epoch", "leak_by_random_split"),
     *("random_augmentation", "mismatch_of_shapes", "weighting_of_tokens", "race_in_turns", "stale_after_a_new_head"),
     *("padded_evaluation", "redundant_all_reduce", "scale_never_divided", "healthy_by_hand", "healthy_slicing"),
+    *("missed_by_two_shardings", "different_by_first_seen_label", "state_of_a_normaliser", "idle_by_dividing_twice"),
+    "partial_by_slicing",
 }
 
 # These confirm a fault from what the two ranks have written down themselves.
@@ -39,6 +41,10 @@ IS_REAL = {
     "padded-eval": lambda a, b: {*a["rows"]} & {*b["rows"]},
     "redundant-sync": lambda a, b: a["gradients"] == b["gradients"] != [],
     "gradient-scale": lambda a, b: not np.allclose(a["applied"], np.mean([a["own"], b["own"]], axis=0), rtol=0.1),
+    "missed-data": lambda a, b: len({*a["rows"], *b["rows"]}) == 96 / 2,
+    "different-data": lambda a, b: a["content"] != b["content"],
+    "local-state": lambda a, b: a["content"] != b["content"],
+    "idle-updates": lambda a, _: a["rates"].count(0) > len(a["rates"]) / 3,
 }
 
 
@@ -74,10 +80,19 @@ def test_each_fault_is_found_once_and_is_real(name):
     assert (finding["kind"], finding["level"], finding["ranks"]) == (kind, level, [0, 1])
     assert f"{finding['file']}:{finding['line']}" == line_of("# here", f"{name}.py")
     assert words in finding["message"]
-    if kind == "collective-mismatch":
+    first, second = proofs()
+    if kind == "collective-mismatch" and first["content"]:
+        assert first["content"] != second["content"]
+    elif kind == "collective-mismatch":
         launch("-n", 2, f"{name}.py", status=1)
+    elif kind == "partial-eval":  # A file of each rank's own would make it healthy.
+        assert len(set(re.findall(r"\d\.\d+", launch("-n", 2, f"{name}.py").out))) == 2
+    elif first["first"]:
+        launch(f"{name}.py")
+        sizes = [np.linalg.norm(own["first by epoch"][0]) for own in (first, proofs()[0])]
+        assert abs(np.log(sizes[0] / sizes[1])) > 0.4
     else:
-        assert IS_REAL[kind](*proofs())
+        assert IS_REAL[kind](first, second)
 
 
 @pytest.mark.parametrize("name", with_marks(name for name in SCRIPTS if name not in EXPECTED))

@@ -2,7 +2,7 @@
 
 import pytest
 from checks import check
-from jobs import line_of
+from jobs import launch, line_of
 
 FOR_GPUS = """
     assert torch.cuda.is_available() and torch.cuda.device_count() == 2
@@ -35,3 +35,32 @@ def test_a_script_for_gpus_runs_on_the_cpu():
 @pytest.mark.parametrize(("flags", "words"), [([], "add --cpu"), (["--cpu"], "--cpu cannot stand in")])
 def test_what_needs_a_gpu_is_said(flags, words):
     assert words in check("torch.cuda.get_rng_state()", *flags, status=2)[0]["obstacle"]
+
+
+THROUGH_THE_ACCELERATOR = """
+    if not torch.accelerator.is_available() or torch.accelerator.device_count() < 2:
+        raise SystemExit("This needs two GPUs.")
+    rank, kind = int(os.environ["LOCAL_RANK"]), torch.accelerator.current_accelerator()
+    torch.accelerator.set_device_index(rank)
+    device = torch.device(f"{kind}:{rank}")
+    dist.init_process_group(dist.get_default_backend_for_device(kind), device_id=device)
+    model = network().cuda(kind)
+    if kind.type == "cuda":
+        model = nn.parallel.DistributedDataParallel(model, device_ids=[torch.accelerator.current_device_index()])
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x, y in sharded(table(), pin_memory=True):
+        step(model, optimizer, x.to(kind, non_blocking=True), y.to(device))
+    torch.accelerator.synchronize()
+    print(flat(model.parameters()))
+"""
+
+
+@pytest.mark.slow
+def test_a_script_that_asks_torch_accelerator_takes_its_branch_for_gpus_under_check_and_run():
+    report, _ = check(THROUGH_THE_ACCELERATOR, "--cpu")
+    assert (report["found"], report["ending"]) == ([], "finished")
+    assert "This needs two GPUs" in launch("-n", 2, "train.py", status=1).err
+    job = launch("-n", 2, "--cpu", "train.py")
+    first, second = (line.partition("] ")[2] for line in job.out.splitlines())
+    assert first == second
+    assert job.err.count("Gloo stood in for NCCL") == 1

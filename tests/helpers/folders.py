@@ -9,6 +9,7 @@ from abreast import cli
 from abreast.rundir.formats import plain
 
 BEGAN = 1_790_000_000.0
+MARKUP = "</script></pre><img src=x>\"'{{ 7 * 7 }}<!--"
 
 
 def attempt(**changes):
@@ -63,6 +64,19 @@ def write_run(folder, *, history=None, timing=None, layers=(), summary=None, **r
         if lines := "".join(json.dumps(plain(row)) + "\n" for row in rows):
             (folder / f"{name}.jsonl").write_text(lines)
     return folder
+
+
+def write_markup_run():
+    words = attempt(error=MARKUP, command=[MARKUP], directory=MARKUP, hosts=[MARKUP, "b"], versions={MARKUP: MARKUP})
+    return write_run(
+        "<img src=x>",
+        name=MARKUP,
+        comment=MARKUP + "\x1b\u202e\ud800",
+        config={MARKUP: MARKUP},
+        attempts=[words, words],
+        history=[logged(1, **{MARKUP: 1.0}), logged(2, **{MARKUP: MARKUP})],
+        layers=[snapshot(1, [MARKUP])],
+    )
 
 
 def abreast(*arguments):

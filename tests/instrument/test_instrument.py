@@ -9,7 +9,7 @@ import psutil
 import pytest
 from jobs import script
 
-from abreast.instrument.patching import observe, patch
+from abreast._utils.patching import observe, patch
 from abreast.instrument.trial import ProbeConfig, Trial
 
 

@@ -2,31 +2,12 @@
 
 import json
 import math
-import os
 import re
-import shutil
 from pathlib import Path
 
 import pytest
-from commands import run
-from folders import attempt, logged, snapshot, timed, unended, write_run
-from pages import Page, report
-
-MARKUP = "</script></pre><img src=x>\"'{{ 7 * 7 }}<!--"
-CHROMIUM = shutil.which("chromium")
-
-
-def write_markup_run():
-    words = attempt(error=MARKUP, command=[MARKUP], directory=MARKUP, hosts=[MARKUP, "b"], versions={MARKUP: MARKUP})
-    return write_run(
-        "<img src=x>",
-        name=MARKUP,
-        comment=MARKUP + "\x1b\u202e\ud800",
-        config={MARKUP: MARKUP},
-        attempts=[words, words],
-        history=[logged(1, **{MARKUP: 1.0}), logged(2, **{MARKUP: MARKUP})],
-        layers=[snapshot(1, [MARKUP])],
-    )
+from folders import MARKUP, attempt, logged, snapshot, timed, unended, write_markup_run, write_run
+from pages import report
 
 
 def test_one_run():
@@ -114,17 +95,3 @@ def test_values_that_are_not_finite():
     page = report(write_run("a", history=history, layers=[snapshot(1, "w", [math.nan, 1, 1]), snapshot(2, "")]))
     assert page.charts["loss"] == [{"key": 0, "x": [0, 3, 5], "y": [1, -1.7e308, 1.7e308], "gaps": [1, 2, 4]}]
     assert page.data["layer-data"][0]["kinds"]["gradient"] == [["w", ["NaN", None], [1, None], [1, None]]]
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not CHROMIUM, reason="needs chromium")
-def test_a_browser_draws_it(tmp_path):
-    odd = [logged(step, none=math.nan, zero=0, vast=(-1) ** step * 1.7e308, tiny=5e-324 * step) for step in range(3)]
-    page = report(write_markup_run(), write_run("odd", history=odd, layers=[snapshot(1, "w", [0, math.nan, 0])]))
-    flags = "--headless --disable-gpu --disable-background-networking --disable-component-update"
-    flags += " --enable-logging=stderr" + (" --no-sandbox" if os.geteuid() == 0 else "")
-    done = run(CHROMIUM, *flags.split(), "--user-data-dir=profile", "--dump-dom", (tmp_path / "report.html").as_uri())
-    assert ":CONSOLE" not in done.stderr
-    drawn = Page(done.stdout)
-    assert "img" not in dict(drawn.tags)
-    assert sum(tag == "polyline" for tag, _ in drawn.tags) > sum(map(len, page.charts.values()))

@@ -10,7 +10,7 @@ KEYS = {
     "top": "command stock_script scaling steps warmup cores hosts gradient_bytes points failed verdict links "
     "predictions",
     "points": "workers batch seconds step_seconds samples_per_second spread speedup efficiency shares peak_bytes "
-    "peak_device_bytes slowest_rank slowest_host lacks repeats measured_steps ranks",
+    "peak_device_bytes slowest_rank slowest_lead slowest_host lacks repeats measured_steps ranks",
     "failed": "workers error",
     "verdict": "limit share evidence remedy",
     "predictions": "workers hosts link_bits_per_second step_seconds communication_seconds samples_per_second "

@@ -1,9 +1,13 @@
 """The options of a check, the part of them that its probes get, and the files through which those answer."""
 
-from dataclasses import dataclass
+import os
+import secrets
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from abreast.check import source
 from abreast.instrument.trial import ProbeConfig
+from abreast.launch.worker import sources
 from abreast.launch.worker.programs import Script
 
 
@@ -18,6 +22,14 @@ class CheckOptions:
     timeout: float
     hang_timeout: float
     quiet: bool
+    seed: int = field(default_factory=lambda: secrets.randbits(32))
+
+    @property
+    def sets(self) -> list[tuple[str, int]]:
+        """The script's lines that may give each interpreter another result."""
+        return [
+            line for file in sources.script_files(self.script) for line in source.unsorted_sets(os.path.abspath(file))
+        ]
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,7 @@ class CheckProbeConfig(ProbeConfig):
     steps: int | None
     shorten: bool
     cpu: bool
+    seed: int  # Rank 0 starts from it in every trial, so that even an unseeded script makes the same model.
 
     @property
     def training_marker(self) -> Path:

@@ -8,7 +8,9 @@ import numpy as np
 from abreast.check import records
 from abreast.check.records import EpochEnd, EpochStart, Ids, LoadedBatch, ModelInput, RandomDraw, Site, joined
 
-DataRecord = EpochStart | LoadedBatch | EpochEnd | ModelInput | records.BackwardMark | RandomDraw
+DataRecord = (
+    EpochStart | LoadedBatch | EpochEnd | ModelInput | records.BackwardMark | RandomDraw | records.ResultsShared
+)
 
 _MAX_EPOCHS, _MAX_STEPS, _MAX_ROWS = 2000, 400, 300_000
 _FIRST_BATCHES = 32
@@ -27,6 +29,8 @@ class Epoch:
     rows: int = 0
     loaded: int = 0  # The rows in the batches that were trained on.
     fed: int = 0  # How many of those rows reached a model.
+    scored_at: Site = None  # Where its batches last went to a model without training it.
+    shared: records.ResultsShared | None = None  # What followed it before any further training.
 
     @property
     def trains(self) -> bool:
@@ -41,7 +45,8 @@ class Epoch:
     @property
     def is_whole(self) -> bool:
         """Whether `indices` has every index that the sampler would give."""
-        return self.end is not None and self.end.remaining is not None and len(self.batches) == self.taken
+        has_ended = self.taken == self.start.batches or (self.end is not None and self.end.remaining is not None)
+        return has_ended and len(self.batches) == self.taken
 
     def indices(self) -> Ids:
         parts = [batch.indices for batch in self.used if batch.indices is not None]
@@ -67,6 +72,10 @@ class DataHistory:
         self.trained: dict[tuple[Site, str], list[Ids]] = defaultdict(list)
         self.evaluated: dict[tuple[Site, str], list[Ids]] = defaultdict(list)
         self.draws: list[RandomDraw] = []  # The draws outside of loading that led to a backward pass.
+        self.slices: dict[Site, list[Ids]] = defaultdict(list)  # Views of larger tensors that were scored in eval mode.
+        self.shared_slices: set[Site] = set()
+        self._unshared: list[Epoch] = []  # This and the next have what has been scored since the last backward pass.
+        self._unshared_slices: set[Site] = set()
         self._draws: list[RandomDraw] = []
         self._fetched: dict[int, list[LoadedBatch]] = defaultdict(list)
         self._inputs: list[ModelInput] = []
@@ -80,8 +89,14 @@ class DataHistory:
         elif isinstance(record, ModelInput):
             self._has_computed = True
             self._inputs.append(record)
+            self._note_scoring(record)
+        elif isinstance(record, records.ResultsShared):
+            self.shared_slices |= self._unshared_slices
+            for epoch in self._unshared:
+                epoch.shared = max(record, epoch.shared or record)
         elif isinstance(record, records.BackwardMark):
             self._has_computed, self.last_backward = True, record.site
+            self._unshared, self._unshared_slices = [], set()
             self._backwards += 1
             self.passes += 1
             self._sort_inputs(trains=True)
@@ -92,10 +107,20 @@ class DataHistory:
                 self.assign_batches()
             self._add_from_loader(record)
 
+    def _note_scoring(self, given: ModelInput) -> None:
+        if given.grad_enabled and given.training:
+            return
+        if self._fetched:
+            self.epochs[next(reversed(self._fetched))].scored_at = given.site
+        elif given.is_slice and not given.training and given.rows is not None:
+            self.slices[given.site].append(given.rows)
+            self._unshared_slices.add(given.site)
+
     def _add_from_loader(self, record: EpochStart | LoadedBatch | EpochEnd) -> None:
         if isinstance(record, EpochStart):
             if len(self.epochs) < _MAX_EPOCHS or record.source:
                 self.epochs[record.number] = Epoch(record)
+                self._unshared.append(self.epochs[record.number])
         elif (epoch := self.epochs.get(record.number)) is None:
             return
         elif isinstance(record, EpochEnd):

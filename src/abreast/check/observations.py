@@ -73,7 +73,7 @@ class Observations:
     def __init__(self, folder: Path, options: CheckOptions, ending: JobEnd) -> None:
         self.options = options
         self.ending = ending
-        self.single_worker: Observations | None = None  # A script on abreast's own API also has a trial on 1 worker.
+        self.single_worker: Observations | None = None  # The trial on 1 worker, if there was one.
         self.processes = [ProcessLog(path) for path in sorted(folder.glob("*.events"), key=lambda path: int(path.stem))]
         by_pid = {log.pid: log for log in self.processes}
         candidates: dict[int, list[ProcessLog]] = defaultdict(list)
@@ -90,6 +90,12 @@ class Observations:
         self.loads_at_random = any(draw.where == "fetch" for draw in self.from_all_processes(RandomDraw))
         ends = [epoch.end for log in self.ranks.values() for epoch in log.history.epochs.values() if epoch.end]
         self.was_shortened = any(end.is_cut for end in ends)
+
+    @property
+    def alone(self) -> ProcessLog | None:
+        """The records of a plain script on 1 worker, if it has trained there."""
+        trainers = self.single_worker.trainers if self.single_worker else {}
+        return first_of(trainers) if len(trainers) == 1 else None
 
     def steps(self) -> Iterator[StepsByRank]:
         """Yield the steps that all training ranks have made."""

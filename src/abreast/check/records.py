@@ -99,6 +99,7 @@ class EpochStart(NamedTuple):
     subset: str
     subset_site: Site
     reshuffles: bool  # The data set is a stream with a set_epoch method of the user's.
+    unsent: list[str]  # The data set's attributes that have changed since its persistent loader processes copied it.
     optimizers: int  # How many optimizers have been made. A new one may begin another training.
 
 
@@ -135,6 +136,26 @@ class BackwardMark(NamedTuple):
     site: Site  # This record marks the place of a backward pass among the batches and inputs.
 
 
+class ResultsShared(NamedTuple):
+    """Something other than gradients or weights is reduced or gathered, or a rank other than 0 writes a file."""
+
+    drops_padding: bool = False
+
+
+class BufferState(NamedTuple):
+    name: str  # What follows its "#" only tells namesakes apart.
+    passes: int
+    shape: tuple[int, ...]
+    sketch: tuple[float, ...]
+
+
+class BufferRead(NamedTuple):
+    """A module's output depends on what this buffer held before the call."""
+
+    name: str
+    site: Site
+
+
 class RandomDraw(NamedTuple):
     site: Site
     generator: str
@@ -156,6 +177,8 @@ class Collective:
     phase: Literal["forward", "backward", "before update", "after update"] = "forward"
     seconds: float = 0.0
     is_pending: bool = False  # It is asynchronous, and was not waited for before the update.
+    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # What its values may be called, by variable.
+    round: int = 0  # Calls with no forward or backward pass between them have the same number.
 
 
 class WeightInfo(NamedTuple):
@@ -163,6 +186,7 @@ class WeightInfo(NamedTuple):
     created_at: Site
     wrapping: Literal["wrapped", "added", "unfrozen", ""]  # It may have been added or unfrozen after DDP's wrapping.
     wrapped_at: Site
+    group_size: int = 0  # The ranks in the wrapper's process group.
 
 
 @dataclass
@@ -172,6 +196,7 @@ class LossTerm:
     count: float  # The number that it was divided by.
     factor: float  # The derivative of the loss by this term.
     by_class: bool = False
+    items: float = 1  # What it is a mean over, without any later division. For a sum, it is 1.
 
 
 class BackwardPass(NamedTuple):
@@ -180,6 +205,9 @@ class BackwardPass(NamedTuple):
     rows: int
     ddp: DdpModes  # The wrappers that the forward pass went through.
     terms: list[LossTerm]
+    has_batch_norm: bool
+    is_under_no_sync: bool  # The backward call is, whatever the forward pass was.
+    unhooked: list[str]  # The wrapped weights on which DDP's hooks are no longer.
 
 
 class OptimizerStep(NamedTuple):
@@ -188,6 +216,7 @@ class OptimizerStep(NamedTuple):
     options: dict[str, str]
     state: str
     names: list[str]
+    rates: list[float]
 
 
 @dataclass
@@ -207,6 +236,8 @@ class TrainingStep:
     calls: list[Collective] = field(default_factory=list)
     early_clip: Site = None  # Where gradients were clipped before a collective sent them.
     scheduler: Site = None
+    scheduler_steps: int = 0  # How often one has stepped since the previous step began.
+    conversion: Site = None  # Where a module was first converted or moved since then.
 
 
 class FinalWeights(NamedTuple):

@@ -24,7 +24,7 @@ def _is_one_data_set(one: Epoch, other: Epoch, *, draws: bool) -> bool:
     """Compare the rows at equal indices too, since shards in separate files can look alike in all else."""
     if one.start.source != other.start.source or not len(one.indices()) or not len(other.indices()):
         return False
-    (first_indices, first), (second_indices, second) = _by_index(one), _by_index(other)
+    (first_indices, first), (second_indices, second) = fields_by_index(one), fields_by_index(other)
     _, here, there = np.intersect1d(first_indices, second_indices, return_indices=True)
     if len(here) < _MIN_COMPARED or first.shape[1] != second.shape[1]:
         return one.start.holds_samples
@@ -36,7 +36,7 @@ def _is_one_data_set(one: Epoch, other: Epoch, *, draws: bool) -> bool:
     return one.start.holds_samples or bool((agrees & varies).any())
 
 
-def _by_index(epoch: Epoch) -> tuple[Ids, Ids]:
+def fields_by_index(epoch: Epoch) -> tuple[Ids, Ids]:
     known = [(b.indices, b.fields) for b in epoch.batches if b.indices is not None and b.fields is not None]
     known = [(at, fields) for at, fields in known if fields.shape == (len(at), known[0][1].shape[1])]
     if not known:

@@ -1,6 +1,5 @@
 """Runs a whole check: the script's trials under the probes, and then the rules, whose results make the report."""
 
-import os
 import re
 import shutil
 import time
@@ -22,6 +21,9 @@ from abreast.launch.worker.programs import TemplatedScript
 from abreast.report.wording import plural
 
 _STRAGGLER_SECONDS = 2.0
+_ALONE_SLOWDOWN = (
+    2  # A script that insists on several workers may wait for them, so its trial on one has a short limit.
+)
 
 _NEEDS_A_GPU = re.compile(r"cuda|nccl|nvidia|no gpu|accelerator", re.IGNORECASE)
 
@@ -30,7 +32,7 @@ class CheckTrial(Trial):
     def __init__(self, options: CheckOptions) -> None:
         super().__init__("abreast-check-")
         self.config = CheckProbeConfig(
-            self.folder, options.workers, options.seconds, options.steps, options.shorten, options.cpu
+            self.folder, options.workers, options.seconds, options.steps, options.shorten, options.cpu, options.seed
         )
         self.restored: list[Path] = []
         self.removed: list[Path] = []
@@ -47,7 +49,7 @@ class CheckTrial(Trial):
             runs = observed.from_all_processes(RunStarted)
             ran_whole = ending.status == 0 and not observed.was_shortened and not runs
         finally:
-            files = self.restore_files(keep_new=ran_whole)
+            files = self.restore_files(keep_new=ran_whole and self._options.workers > 1)
         self.restored, self.removed = files.restored, files.removed
         for temporary in observed.from_all_processes(TemporaryFile):
             Path(temporary.path).unlink(missing_ok=True)
@@ -58,12 +60,13 @@ class CheckTrial(Trial):
 
     def _launch(self, copies: int) -> NoReturn:
         options, timeout = self._options, self._options.hang_timeout
-        if options.cpu:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         if copies == 1:  # The script's own workers need their share of the cores too.
             job.share_cores(options.workers)
         output = OutputConfig("[rank ${rank}] " if copies > 1 else "", frozenset() if options.quiet else None)
         config = LaunchConfig(copies, output, hang_timeout=timeout, replace_gloo=True, pass_local_rank=True)
+        config = replace(config, imitated_gpus=options.workers if options.cpu else 0)
+        if options.sets:  # Forked workers would share one seed for hashes. A single worker gets that of rank 1.
+            config = replace(config, start_method="spawn", hash_seeds_from=1 if options.workers > 1 else 2)
         save_report = partial(self.error_file.write_text, errors="backslashreplace")
         job.launch(TemplatedScript(**vars(options.script)), config, save_report)
 
@@ -115,7 +118,7 @@ class CheckReport:
 
 def run_check(options: CheckOptions) -> CheckReport:
     """The trials run outside the `try`, since a forked worker leaves by SystemExit and must not clean up."""
-    trials = [CheckTrial(options)]
+    trials, began = [CheckTrial(options)], time.monotonic()
     observed = trials[-1].run(copies=options.workers)
     if trials[-1].config.spawn_marker.exists():
         notify("the script starts its own workers, so it is run again, once")
@@ -125,6 +128,13 @@ def run_check(options: CheckOptions) -> CheckReport:
     if runs and all(run.exact for run in runs) and observed.ending.how != "interrupted":
         notify("the script uses abreast's own API, so it is also run on 1 worker")
         trials.append(CheckTrial(replace(options, workers=1, quiet=True, steps=max(1, _count_steps(observed)))))
+        observed.single_worker = trials[-1].run(copies=1)
+    elif (
+        not runs and len(trials) == 1 and len(observed.trainers) > 1 and observed.ending.how in ("finished", "stopped")
+    ):
+        notify("it is also run on 1 worker, for comparison")
+        timeout = _ALONE_SLOWDOWN * (time.monotonic() - began) + _STRAGGLER_SECONDS
+        trials.append(CheckTrial(replace(options, workers=1, quiet=True, seconds=options.seconds / 4, timeout=timeout)))
         observed.single_worker = trials[-1].run(copies=1)
     try:
         return CheckReport(observed, main_trial)
@@ -166,8 +176,9 @@ def _obstacle(observed: Observations) -> str:
         return "the script was stopped early, since it was interrupted"
     training = [rank for rank, log in observed.ranks.items() if log.history.passes or log.has_checksums]
     if len(training) < 2:
+        remedy = "" if options.cpu else "; if it counts GPUs to start its workers, add --cpu"
         return (
             f"{plural(len(training), 'rank')} made a backward pass, and a check compares at least 2. If the script "
-            "takes its rank as an argument, write {rank} there; if it counts GPUs to start its workers, add --cpu."
+            f"takes its rank as an argument, write {{rank}} there{remedy}."
         )
     return ""

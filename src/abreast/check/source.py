@@ -60,6 +60,39 @@ def depends_on_the_rank(site: Site) -> bool:
     return any(_RANK_NAMES.search(ast.unparse(node.test)) for node in _around(site, ast.If))
 
 
+def _walks_a_set(node: ast.AST) -> bool:
+    """Return whether it makes a value that depends on the hashes of strings."""
+    if isinstance(node, ast.BinOp):
+        return ".keys()" in ast.unparse(node.left)
+    name = getattr(node.func, "id", "") if isinstance(node, ast.Call) else ""
+    return isinstance(node, ast.Set | ast.SetComp) or name in ("set", "frozenset", "hash")
+
+
+def unsorted_sets(file: str) -> list[tuple[str, int]]:
+    """Return the lines with a set or a hash, other than one that is at once sorted, counted or searched."""
+    harmless: set[ast.AST] = set()
+    for node in ast.walk(tree_of(file)):
+        if isinstance(node, ast.Compare) or (
+            isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("sorted", "len")
+        ):
+            harmless.update(ast.walk(node))
+    found = (node for node in ast.walk(tree_of(file)) if isinstance(node, ast.expr) and node not in harmless)
+    return sorted((file, node.lineno) for node in found if _walks_a_set(node))
+
+
+def discards_its_result(site: Site) -> bool:
+    """Return whether the line is nothing but a call, such as `model(x)`."""
+    calls = [node.value for node in _around(site, ast.Expr) if isinstance(node.value, ast.Call)]
+    inner = [
+        node for call in calls for argument in call.args for node in ast.walk(argument) if isinstance(node, ast.Call)
+    ]
+    return bool(calls) and isinstance(calls[0].func, ast.Name) and not inner
+
+
+def mentions(near: Site, pattern: str) -> bool:
+    return bool(near and re.search(pattern, "".join(linecache.getlines(near[0]))))
+
+
 def lines_like(near: Site, pattern: str) -> list[tuple[str, int]]:
     """Return the simple statements that match, in the file of `near`."""
     nodes = ast.walk(tree_of(near[0])) if near else ()

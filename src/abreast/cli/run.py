@@ -36,6 +36,7 @@ def run(arguments: argparse.Namespace, unknown: list[str]) -> None:
         replace_gloo=not arguments.keep_gloo,
         pass_local_rank=not arguments.use_env,
         virtual_local_rank=arguments.virtual_local_rank,
+        imitated_gpus=max(workers, 2) if arguments.cpu else 0,  # A script that starts its own workers finds two.
     )
     if arguments.device:
         os.environ["ABREAST_DEVICE"] = arguments.device
@@ -46,6 +47,7 @@ def _refuse_unsupported(arguments: argparse.Namespace) -> None:
     refusals = [
         ("--event-log-handler", arguments.event_log_handler != "null", "abreast emits no elastic events. Drop it."),
         ("--logs-specs", arguments.logs_specs not in (None, "default"), "Use --log-dir, --redirects and --tee."),
+        ("--device", arguments.cpu and arguments.device == "cuda", "It contradicts --cpu. Drop one."),
         ("--numa-binding", arguments.numa_binding, "Bind each worker with --no-python and numactl."),
         ("--print-completion", arguments.print_completion, "abreast has no shell completion."),
     ]

@@ -35,6 +35,7 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
     flag("--use-env", None, "do not pass --local-rank to a script that declares it", False)
     text = "cpu or cuda, for abreast.start (default: cuda, if there is a GPU)"
     flag("--device", "KIND", text, None, choices=["cpu", "cuda"])
+    flag("--cpu", None, "run a script that was written for CUDA and NCCL without a GPU", False)
 
     host_flags.add(adder(parser.add_argument_group("several hosts")))
 

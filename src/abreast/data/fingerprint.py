@@ -43,8 +43,12 @@ def vocabularies(data: Any) -> dict[str, str]:
 
 
 def settings_digest(data: Any) -> str:
-    """Of the numbers and text among its attributes, such as an offset, or a Hugging Face data set's own fingerprint."""
-    return digest([part for _, part in _attributes(data, _DEPTH) if isinstance(part, int | float | str)])
+    return digest([value for _, value in settings(data)])
+
+
+def settings(data: Any) -> list[tuple[str, int | float | str]]:
+    """The numbers and text among its attributes, such as an offset, or a Hugging Face data set's own fingerprint."""
+    return [(name, part) for name, part in _attributes(data, _DEPTH) if isinstance(part, int | float | str)]
 
 
 def _attributes(data: Any, depth: int) -> Iterator[tuple[str, Any]]:

@@ -69,6 +69,8 @@ class LaunchConfig:
     replace_gloo: bool = False
     pass_local_rank: bool = False
     virtual_local_rank: bool = False
+    imitated_gpus: int = 0  # With --cpu, the number of GPUs that the script is told of.
+    hash_seeds_from: int | None = None  # Fresh interpreters get this plus their rank as PYTHONHASHSEED.
     short_reports: bool = True
     cluster: ClusterConfig | None = None
 

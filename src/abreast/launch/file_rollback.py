@@ -46,7 +46,7 @@ def hook_native_saves(on_save: Callable[[Any], None]) -> None:
 class FileBackup:
     def __init__(self, trial: Path, is_training: Callable[[], bool], protected: str | None = None) -> None:
         """In the folder `protected`, every change is undone: appending too, and files that are made early."""
-        self._protected = (os.path.realpath(protected) + os.sep,) if protected else ()
+        self._protected = (os.path.join(os.path.realpath(protected), ""),) if protected else ()
         self._trial_prefix = os.path.realpath(trial) + os.sep
         self._folder = trial / "kept"
         self._folder.mkdir(exist_ok=True)

@@ -9,6 +9,8 @@ from itertools import islice, pairwise
 
 from abreast.errors import printable
 
+NOTABLE_LEAD = 0.05
+"""A smaller lead of one rank over the others is noise, and to blame it for that would mislead."""
 ABSENT = "\N{EN DASH}"
 NAME_CHARACTERS = 120
 _NEITHER_SPACE_NOR_JOINER = re.compile(r"[^\xa0\u2000-\u200a\u200c\u200d\u202f\u3000]+")
@@ -45,6 +47,11 @@ def amount(value: float | None) -> str:
         if value is not None and value >= size:
             return f"{value / size:.4g} {suffix}"
     return number(value)
+
+
+def size(nbytes: float) -> str:
+    unit, factor = next((pair for pair in (("GB", 1e9), ("MB", 1e6), ("KB", 1e3)) if nbytes >= pair[1]), ("bytes", 1))
+    return f"{number(float(f'{nbytes / factor:.3g}'))} {unit}"
 
 
 def plural(count: int, noun: str) -> str:

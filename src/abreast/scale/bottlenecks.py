@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from abreast._utils import cores
-from abreast.report.wording import duration, plural
+from abreast.report.wording import duration, plural, size
 from abreast.scale.measurement import COMMUNICATION, DATA, WAITING, Measurement
 from abreast.scale.study import ScalingPoint, Study
 
@@ -35,7 +35,17 @@ def find_bottlenecks(study: Study) -> list[Bottleneck]:
         count = (study.info.cores or cores.count()) if crowded.lacks == "cores" else study.info.devices
         evidence = f"From {plural(crowded.workers, 'worker')} on, they share a host's {count} {crowded.lacks}."
         found.append(Bottleneck("cores", 0, evidence, f"Start no more workers than there are {crowded.lacks}."))
-    return found
+    return [found[0]._replace(evidence=_slowdown(study) + found[0].evidence), *found[1:]]
+
+
+def _slowdown(study: Study) -> str:
+    """More workers that are slower than the fewest are the first thing to say."""
+    base = study.points[0]
+    slowest = min(study.points, key=lambda point: point.typical.samples_per_second)
+    times = base.typical.samples_per_second / slowest.typical.samples_per_second
+    return (
+        f"{slowest.workers} workers are {times:.1f} times slower than {base.workers}. " if times > 1 + _NOTABLE else ""
+    )
 
 
 def _of_point(study: Study, point: ScalingPoint) -> Iterator[Bottleneck]:
@@ -53,14 +63,14 @@ def _of_point(study: Study, point: ScalingPoint) -> Iterator[Bottleneck]:
         yield Bottleneck("data", data, f"Loading data takes {data:.0%} of a step {on}.", remedy)
     if shares[COMMUNICATION] > _NOTABLE:
         evidence = f"Communication takes {shares[COMMUNICATION]:.0%} of a step {on}"
-        size = f", for {info.gradient_bytes / 1e6:.3g} MB of gradients." if info.gradient_bytes else "."
+        gradients = f", for {size(info.gradient_bytes)} of gradients." if info.gradient_bytes else "."
         remedy = "Raise the batch size, so that more compute comes with each sum"
         if study.options.keep_gloo:
             remedy += ", or leave out --keep-gloo"
         elif study.options.hosts:
             compression = "a communication hook of DDP" if info.is_stock else _option(study, "compress=powersgd")
             remedy += f", or use {compression}"
-        yield Bottleneck("communication", shares[COMMUNICATION], evidence + size, f"{remedy}.")
+        yield Bottleneck("communication", shares[COMMUNICATION], evidence + gradients, f"{remedy}.")
     optimizer = trial.mean_seconds("optimizer") / trial.step_seconds
     if optimizer > 2 * _NOTABLE and point.workers > 1 and not info.is_sharded:
         evidence = f"The optimizer takes {optimizer:.0%} of a step {on}, and every worker repeats all of it."

@@ -26,7 +26,10 @@ class Measurement:
         self.busy = seconds[:, :, DATA] + seconds[:, :, COMPUTE]
         # A slow rank that is given fewer micro-batches is no busier than the others.
         self.slowdowns = np.array([[step.slowdown for step in ranks] for ranks in self.steps])
-        self.slowest_rank = int((self.busy * self.slowdowns).sum(axis=0).argmax())
+        work = (self.busy * self.slowdowns).sum(axis=0)
+        self.slowest_rank = int(work.argmax())
+        others = np.median(np.delete(work, self.slowest_rank)) if len(work) > 1 else work[0]
+        self.slowest_lead = float((work.max() - others) / (work.max() or 1))  # As a share of its own time.
 
         self.batch = max(sum(step.samples for step in ranks) for ranks in self.steps)  # An epoch's last may be smaller.
         self.counts_samples = self.batch > 0

@@ -16,10 +16,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import dataloader
 
+from abreast._utils.patching import COLLECTIVES, Function, observe, patch
 from abreast._utils.tracing import Phase, set_tracer
 from abreast._utils.uncompiled import uncompiled
 from abreast.data import LocalBatch
-from abreast.instrument.patching import COLLECTIVES, Function, observe, patch
 from abreast.launch.file_rollback import FileBackup
 from abreast.plan import Size, SizeByStep, Tokens
 from abreast.scale.recorder import TimelineRecorder

@@ -51,6 +51,7 @@ def _point(study: Study, point: ScalingPoint) -> Document:
         "peak_bytes": max(info.peak_bytes for info in trial.info),
         "peak_device_bytes": max(info.peak_device_bytes for info in trial.info),
         "slowest_rank": trial.slowest_rank,
+        "slowest_lead": trial.slowest_lead,
         "slowest_host": trial.info[trial.slowest_rank].host,
         "lacks": point.lacks,
         "repeats": len(point.trials),

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from abreast.report.wording import ABSENT, number, plural
+from abreast.report.wording import ABSENT, NOTABLE_LEAD, number, plural
 from abreast.scale.results import Document
 
 _SCALING = {
@@ -21,7 +21,8 @@ class Table(NamedTuple):
 
 def method(results: Document) -> str:
     repeats = max((point["repeats"] for point in results["points"]), default=0)
-    how = f"Each point is the median of {plural(repeats, 'trial')} of {plural(results['steps'] or 0, 'step')}"
+    trials = f"the median of {repeats} trials" if repeats > 1 else "one trial"
+    how = f"Each point is {trials} of {plural(results['steps'] or 0, 'step')}"
     how += f", after {results['warmup']} to warm up."
     if (scaling := _SCALING.get(results["scaling"])) is None:
         return how
@@ -53,9 +54,13 @@ def parts(results: Document) -> Table:
         memory = f"{point['peak_bytes'] / 1e6:,.0f} MB"
         memory += f", GPU {point['peak_device_bytes'] / 1e6:,.0f} MB" if point["peak_device_bytes"] else ""
         shares = [f"{share:.0%}" for share in point["shares"].values()]
-        slowest = str(point["slowest_rank"]) if point["workers"] > 1 else ABSENT
+        slowest = str(point["slowest_rank"]) if has_slow_rank(point) else "none"
         rows.append([_workers(point), number(point["step_seconds"] * 1e3), *shares, slowest, memory])
     return Table(headings, rows, [])
+
+
+def has_slow_rank(point: Document) -> bool:
+    return bool(point["slowest_lead"] > NOTABLE_LEAD)
 
 
 def predictions(results: Document) -> Table:

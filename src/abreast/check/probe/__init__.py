@@ -4,7 +4,7 @@ No probe makes a collective, draws a random number or changes a tensor.
 """
 
 from abreast.check.config import CheckProbeConfig
-from abreast.check.probe import cpu, process
+from abreast.check.probe import process
 from abreast.check.probe.budget import Budget
 from abreast.check.probe.collectives import CollectiveProbe
 from abreast.check.probe.library import LibraryProbe
@@ -20,15 +20,17 @@ from abreast.training.observers import set_instrument
 
 def install() -> None:
     config = CheckProbeConfig.from_environment()
-    FileBackup(config.folder, config.training_marker.exists).install()
+    # The script is run for a second time on one worker, and that must not even add lines to its logs.
+    FileBackup(config.folder, config.training_marker.exists, protected="/" if config.workers == 1 else None).install()
     if config.cpu:
-        cpu.install(config.workers)
+        process.record_stand_ins()
+    process.seed_rank_0(config.seed)
     budget = Budget(config)
     weights = WeightTracker(budget)
     forwards = ForwardProbe(weights, budget)
     rng = RngTracer(lambda: forwards.depth > 0)
     steps = StepProbe(weights, forwards, budget, rng)
-    calls = CollectiveProbe(steps, weights)
+    calls = CollectiveProbe(steps, weights, forwards)
     for probe in (weights, forwards, steps, OptimizerProbe(steps, weights), calls, LoaderProbe(budget, rng, forwards)):
         probe.install()
     process.record_writes(config.folder, lambda: calls.count)

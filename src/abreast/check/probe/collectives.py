@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 import time
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,16 +12,20 @@ import torch.distributed as dist
 from torch.distributed.algorithms.join import Join
 
 from abreast._utils import callsite
+from abreast._utils.patching import COLLECTIVES, observe
+from abreast.check.probe.digests import is_plain
+from abreast.check.probe.labels import labels_of
+from abreast.check.probe.model.forwards import ForwardProbe
 from abreast.check.probe.model.steps import StepProbe
 from abreast.check.probe.model.weights import WeightTracker
 from abreast.check.probe.recording import emit, guarded, user_site
-from abreast.check.records import BackwardPass, Collective, Payload
-from abreast.instrument.patching import COLLECTIVES, observe
+from abreast.check.records import BackwardPass, Collective, Payload, ResultsShared, Site
 
 _KINDS = ("collective-mismatch", "redundant-sync")
 _SAME_TENSOR_ON_ALL_RANKS = ("all_reduce", "reduce", "broadcast")
 _INPUTS = ("tensor", "tensors", "input_tensor", "input")
 _MAX_CALLS_IN_A_STEP = 2000
+_MAX_LABELLED = 200  # At one line.
 
 
 class _Pending(NamedTuple):
@@ -30,13 +35,15 @@ class _Pending(NamedTuple):
 
 
 class CollectiveProbe:
-    def __init__(self, steps: StepProbe, weights: WeightTracker) -> None:
+    def __init__(self, steps: StepProbe, weights: WeightTracker, forwards: ForwardProbe) -> None:
+        self._forwards = forwards
         self.count = 0
         self._steps = steps
         self._weights = weights
         self._in_collective = self._in_join = False
         self._pending: dict[int, _Pending] = {}
         self._weight_id: int | None = None  # The current call sends this weight's gradient.
+        self._labelled: Counter[Site] = Counter()
         self._work_types: set[type] = set()
 
     def install(self) -> None:
@@ -81,12 +88,24 @@ class CollectiveProbe:
         members = () if group in (None, dist.group.WORLD) else tuple(dist.get_process_group_ranks(group))
         call = Collective(_describe(name, given), user_site(), members)
         sent: Any = next((given[key] for key in _INPUTS if key in given), [])
-        self._add_to_step(call, list(filter(torch.is_tensor, sent if isinstance(sent, list) else [sent])))
+        tensors = list(filter(torch.is_tensor, sent if isinstance(sent, list) else [sent]))
+        self._add_to_step(call, tensors)
+        # After the update, what only has a weight's shape may well be a metric.
+        may_be_results = not call.payload or (call.phase == "after update" and self._weight_id is None)
+        if may_be_results and ("reduce" in name or "gather" in name or "all_to_all" in name):
+            self._on_results(call, tensors)
         self._write(call)
         if not given.get("async_op"):  # A group's collectives end in order.
             self._mark_awaited(*self._pending)
         self._in_collective, call.seconds = True, time.perf_counter()
         return call
+
+    def _on_results(self, call: Collective, tensors: list[torch.Tensor]) -> None:
+        emit(ResultsShared(any(name == "gather_for_metrics" for _, _, name in callsite.places_around(sys._getframe()))))
+        call.round = self._forwards.calls + self._steps.budget.passes
+        self._labelled[call.site] += 1
+        if tensors and is_plain(tensors[0]) and self._labelled[call.site] <= _MAX_LABELLED:
+            call.labels = labels_of(tensors[0].detach())
 
     def _add_to_step(self, call: Collective, tensors: list[torch.Tensor]) -> None:
         steps = self._steps

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset, dataloader,
 from torch.utils.data._utils import fetch
 
 from abreast._utils import callsite
+from abreast._utils.patching import Function, intercept, observe
 from abreast.check import records, source
 from abreast.check.probe import digests
 from abreast.check.probe.budget import Budget, EpochLimit
@@ -23,9 +24,9 @@ from abreast.check.probe.model.forwards import MAX_ROWS, ForwardProbe
 from abreast.check.probe.randomness import RngTracer
 from abreast.check.probe.recording import emit, emit_once, guarded, user_site
 from abreast.check.records import Ids, Site, joined
-from abreast.instrument.patching import Function, intercept, observe
+from abreast.data.fingerprint import settings
 
-_KINDS = ("same-data", "same-order", "eval-leak", "padded-eval")
+_KINDS = ("same-data", "same-order", "eval-leak", "padded-eval", "missed-data", "different-data", "partial-eval")
 _OWNER_VARIABLE = "ABREAST_CHECK_LOADER"  # It tells a loader process which process and which pass it loads for.
 _DETAILED_PASSES, _MAX_DETAILED_LOADERS = 3, 64
 _TRACED_FETCHES = 2
@@ -53,6 +54,7 @@ class LoaderProbe:
         self._forwards = forwards
         self._sites: weakref.WeakKeyDictionary[Any, Site] = weakref.WeakKeyDictionary()
         self._epochs: weakref.WeakKeyDictionary[Any, _LoaderPass] = weakref.WeakKeyDictionary()
+        self._sent: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._opening: _LoaderPass | None = None  # The pass whose __iter__ is running.
         self._fetching: _LoaderPass | None = None  # The pass whose __next__ is running.
         self._passes: Counter[Site] = Counter()
@@ -115,11 +117,20 @@ class LoaderProbe:
             subset=data.subsets_fingerprint() if is_detailed else "",
             subset_site=self._sites.get(data.subsets[-1]) if data.subsets else None,
             reshuffles=data.reshuffles,
+            unsent=self._unsent_settings(loader),
             optimizers=self._budget.optimizers,
         )
         emit(start)
         if not is_first:
             self._fetches[number] = _TRACED_FETCHES
+
+    def _unsent_settings(self, loader: DataLoader[Any]) -> list[str]:
+        if not loader.persistent_workers:
+            return []
+        now = settings(loader.dataset)
+        if loader._iterator is None:  # Its processes are about to start.
+            self._sent[loader] = now
+        return [name for name, value in now if (name, value) not in self._sent.get(loader, now)]
 
     @guarded(*_KINDS)
     def _after_iter(self, _token: None, iterator: object) -> None:

@@ -15,18 +15,30 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
+import torch
 import torch.distributed as dist
 
 from abreast._utils import callsite
+from abreast._utils.patching import observe
+from abreast.check import source
 from abreast.check.config import CheckProbeConfig
-from abreast.check.probe.recording import emit, guarded, user_site
-from abreast.check.records import LEAVING, Collective, FileWrite, ProcessRank, TemporaryFile
-from abreast.instrument.patching import observe
+from abreast.check.probe.recording import emit, emit_once, guarded, user_site
+from abreast.check.records import (
+    LEAVING,
+    Collective,
+    CpuSubstitute,
+    FileWrite,
+    ProcessRank,
+    ResultsShared,
+    TemporaryFile,
+    Unobserved,
+)
 from abreast.launch.file_rollback import hook_native_saves, is_user_file
-from abreast.launch.worker import env, hooks
+from abreast.launch.worker import cpu, env, hooks
 
 _FLAGS = {"--rank": "RANK", "--world-size": "WORLD_SIZE", "--world_size": "WORLD_SIZE"}
 
+_SEEDED_VARIABLE = "ABREAST_CHECK_SEEDED"
 _MAX_WRITES_OF_A_FILE, _MAX_FILES = 8, 10_000
 
 
@@ -78,6 +90,22 @@ def record_rank(config: CheckProbeConfig, finish: Callable[[], None]) -> None:
         hooks.prepend_arguments(_rank_flags)
 
 
+def seed_rank_0(seed: int) -> None:
+    """Processes that the script starts inherit RANK, and must not all get the same seed."""
+    if os.environ.get("RANK") == "0" and os.environ.setdefault(_SEEDED_VARIABLE, str(os.getpid())) == str(os.getpid()):
+        torch.default_generator.manual_seed(seed)
+
+
+def record_stand_ins() -> None:
+    def on_gpu_seed(*_: Any, **__: Any) -> None:
+        if "rank" in source.code_at(user_site()).lower() and callsite.is_users(sys._getframe(2).f_code.co_filename):
+            emit_once(Unobserved(("same-randomness",), "the script seeds each rank's GPU, and none was used"))
+
+    cpu.on_substitute = lambda what: emit_once(CpuSubstitute(what))
+    for name in ("manual_seed", "manual_seed_all"):
+        observe(torch.cuda, name, on_gpu_seed)
+
+
 def _rank_flags(parser: argparse.ArgumentParser, args: Sequence[str] | None) -> list[str]:
     actions = parser._option_string_actions
     if args is not None or "--rank" not in actions or _means_another_rank(actions["--rank"]):
@@ -103,6 +131,8 @@ def record_writes(trial_folder: Path, count_collectives: Callable[[], int]) -> N
         if path.startswith(own_prefix) or not is_user_file(path) or path.endswith(".lock") or len(writes) > _MAX_FILES:
             return
         writes[path] += 1
+        if dist.get_rank() if dist.is_initialized() else os.environ.get("RANK", "0") != "0":
+            emit(ResultsShared())
         if writes[path] <= _MAX_WRITES_OF_A_FILE:
             emit(FileWrite(path, user_site(), time.monotonic(), count_collectives(), is_safe or bool(locks)))
 

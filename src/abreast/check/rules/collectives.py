@@ -4,7 +4,7 @@ import ast
 import os
 import re
 from collections.abc import Iterator, Mapping
-from itertools import islice, zip_longest
+from itertools import groupby, islice, zip_longest
 
 from abreast.check import source
 from abreast.check.findings import Checked, Finding, RuleResult, at
@@ -42,6 +42,8 @@ def check(observed: Observations) -> Iterator[RuleResult]:
         yield _mismatch(sides)
     elif has_failed:
         yield _as_reported(observed)
+    elif permuted := _permuted(observed):
+        yield permuted
     count = min(sum(call.text != LEAVING for call in log.calls()) for log in observed.ranks.values())
     yield Checked(KIND, plural(count, "collective"))
 
@@ -58,6 +60,32 @@ def _first_difference(observed: Observations, group: tuple[int, ...], *, to_the_
     for calls in (zip_longest if to_the_end else zip)(*map(calls_of, ranks)):
         if len({call and call.text for call in calls}) > 1 and any(call and call.text != LEAVING for call in calls):
             return dict(zip(ranks, calls, strict=True))
+    return None
+
+
+def _permuted(observed: Observations) -> Finding | None:
+    """Find calls that pair up by their shapes, but whose values have the same names in another order on each rank."""
+    streams = [(call for call in log.calls() if call.labels and not call.group) for log in observed.ranks.values()]
+    for _, one_round in groupby(zip(*streams, strict=False), lambda calls: calls[0].round):
+        by_rank = list(zip(*one_round, strict=True))
+        labels = [[call.labels | {"": (source.code_at(call.site),)} for call in calls] for calls in by_rank]
+        for variable in dict.fromkeys(name for own in labels[0] for name in own):
+            orders = [[name for own in calls for name in own.get(variable, ("",))] for calls in labels]
+            for rank, order in zip(observed.ranks, orders, strict=True):
+                if order != orders[0] and sorted(order) == sorted(orders[0]):
+                    at_first = next(
+                        (pair for pair in zip(orders[0], order, strict=True) if len({*pair}) > 1 and all(pair)), None
+                    )
+                    if at_first is None:
+                        continue
+                    call = next(
+                        call
+                        for call, own in zip(by_rank[0], labels[0], strict=True)
+                        if at_first[0] in own.get(variable, ())
+                    )
+                    evidence = f"{call.text} combines {at_first[0]!r} of rank 0 with {at_first[1]!r} of rank {rank}."
+                    cause = "The ranks go through the same values in different orders, as with a dict's keys."
+                    return Finding(KIND, "error", [0, rank], call.site, evidence, cause, "for key in sorted(values):")
     return None
 
 

@@ -15,6 +15,8 @@ KIND = "same-data"
 OWN_SPLITS = "Each rank draws its own split of the data."
 SAME_SEED = "The batches are drawn at random, and every rank has the same seed."
 _OWN_SHUFFLES = "Each rank shuffles the data in its own way, and then takes its part."
+_MIN_CONSTANT_ROWS = 16
+_MEASURES_TIME = r"(?i)perf_counter|monotonic|\btime\(\)|timeit|elapsed_time|profile|benchmark"
 _SHARE = "share rows in an epoch, so others are left out"
 
 
@@ -52,6 +54,16 @@ def _of_loader(observed: Observations, loader: EpochsByRank) -> Finding | None:
     if _is_constant(first_of(loader)):
         return None
     draws = observed.loads_at_random
+    (rank, (first, *_)), (_, (second, *_)), *_ = loader.items()
+    if any(draw.loader_pass == first.start.number for draw in observed.ranks[rank].all(RandomDraw)):
+        if len(first.indices()) and rows.shared(first.indices(), second.indices()) < len(loader):
+            return None  # The sampler divides the rows. If they are made alike, that is same-randomness.
+        if (
+            not first.start.holds_samples
+            and first.start.sampler
+            and not rows.shared(first.contents(), second.contents())
+        ):
+            return None  # Each rank makes up its own rows, and an index means nothing.
     overlaps = {pair: _overlap(loader, *pair, draws=draws) for pair in combinations(loader, 2)}
     found = {pair: overlap for pair, overlap in overlaps.items() if overlap}
     if not found:
@@ -109,9 +121,6 @@ def _explain(observed: Observations, loader: EpochsByRank, pair: tuple[int, int]
     """Return the line, the cause and the fix for two ranks whose loaders give the same rows."""
     first, second = (loader[rank][0] for rank in pair)
     log, start, other = observed.ranks[pair[0]], first.start, second.start
-    drawn = [draw for draw in log.all(RandomDraw) if draw.loader_pass == start.number]
-    if drawn and len(first.indices()) and rows.shared(first.indices(), second.indices()) < len(loader):
-        return drawn[0].site or start.loader, SAME_SEED, "torch.manual_seed(seed + rank)"
     if start.sampler is None or other.sampler is None:
         fix = "yield from itertools.islice(samples, dist.get_rank(), None, dist.get_world_size())"
         return start.loader, "The stream is not split among the ranks.", fix
@@ -169,9 +178,9 @@ def _same_gradients(observed: Observations) -> bool:
 
 def _of_inputs(observed: Observations) -> Finding | None:
     first = first_of(observed.trainers).history
-    if len({_digests(step) for step in first.steps}) < 2:  # This is a benchmark's constant input.
-        return None
-    site = first.steps[0][0].site
+    site = first.steps[0][0].site if first.steps else None
+    if len({_digests(step) for step in first.steps}) < 2:
+        return _of_constant_input(observed, site)
     if ranks := _same_inputs(observed):
         evidence = f"The model gets the same inputs on {name_ranks(ranks)} in each of {len(first.steps)} passes."
         draws = [draw for draw in observed.ranks[ranks[0]].all(RandomDraw) if draw.where == "loop"]
@@ -193,6 +202,16 @@ def _of_inputs(observed: Observations) -> Finding | None:
                 level: Level = "warning" if is_all else "error"
                 return Finding(KIND, level, [one, other], key[0], evidence, cause, fix, follows=("eval-leak",))
     return None
+
+
+def _of_constant_input(observed: Observations, site: Site) -> Finding | None:
+    """A benchmark has one too. It reads a clock, or makes do with a few rows."""
+    inputs = first_of(observed.trainers).history.steps[:1]
+    count = max((len(set(given.rows)) for step in inputs for given in step if given.rows is not None), default=0)
+    if count < _MIN_CONSTANT_ROWS or source.mentions(site, _MEASURES_TIME) or not (ranks := _same_inputs(observed)):
+        return None
+    evidence = f"In every step, the model gets the same {count:,} rows on {name_ranks(ranks)}."
+    return _unsplit(ranks, site, evidence)._replace(level="warning")
 
 
 def _unsplit(ranks: Sequence[int], site: Site, evidence: str) -> Finding:

@@ -103,9 +103,19 @@ def _of_wrapped(weight: WeightInfo, steps: StepsByRank, update: Site) -> Cause:
         text = f"The last pass before the update, at {at(through[-1].site)}, runs under no_sync() and averages nothing."
         fix = "with contextlib.nullcontext() if is_last_pass else model.no_sync():"
         return Cause(name, update, text, fix)
-    text = "DistributedDataParallel left the ranks with different gradients. Its communication hook may not average "
-    text += "them, or a second backward pass may follow one forward pass."
-    return Cause(name, through[-1].site, text, "(first_loss + second_loss).backward()  # once for each forward pass")
+    if weight.group_size == 1:
+        text = "DistributedDataParallel was given a process group of one rank, so its all-reduce does nothing."
+        return Cause(name, wrapper, text, "model = DistributedDataParallel(model)  # with the default group")
+    if name in through[-1].unhooked:
+        text = f"The parameters were converted or moved after the wrapper of {at(wrapper)} was made. That has dropped "
+        text += "its hooks, even if they were converted back, so the gradients are no longer averaged."
+        site = first_of(steps).conversion or through[-1].site
+        return Cause(name, site, text, "exported = copy.deepcopy(model.module)  # convert a copy, or wrap again")
+    if passes[-1] is not through[-1]:
+        text = "A second backward pass follows one forward pass through DistributedDataParallel, which averages once."
+        return Cause(name, passes[-1].site, text, "(first_loss + second_loss).backward()  # once for each forward pass")
+    text = "The cause is not known. The passes go through DistributedDataParallel, and yet the gradients differ after "
+    return Cause(name, through[-1].site, text + "them. If it has a communication hook, see whether that averages.", "")
 
 
 def unawaited(steps: StepsByRank, number: int) -> Finding | None:

@@ -1,4 +1,4 @@
-"""eval-leak and padded-eval: ranks that evaluate rows which another trains on, or some rows twice."""
+"""eval-leak, padded-eval and partial-eval: evaluating rows that another rank trains on, some twice, or only a part."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,7 @@ from abreast.report.wording import plural
 
 _MIN_LEAKED = 3
 _DRAWS_A_SPLIT = r"(random_split|train_test_split|randperm|permutation|shuffle|\.sample)\("
+_CUTS_TO_LENGTH = r"\[\s*:\s*len\("
 _FIX = "random_split(data, lengths, torch.Generator().manual_seed(0))  # one seed for all ranks"
 
 
@@ -33,11 +34,52 @@ def check(observed: Observations) -> Iterator[RuleResult]:
     lines = [site for site in first_of(evaluations) if all(site in own for own in evaluations.values())]
     passes = [zip(*(_distinct(own[site]) for own in evaluations.values()), strict=False) for site in lines]
     whole = [epochs for at_line in passes for epochs in at_line if all(epoch.is_whole for epoch in epochs)]
+    yield from _partial(observed, [{rank: own[site] for rank, own in evaluations.items()} for site in lines])
     yield from filter(None, (_padding(list(evaluations), epochs) for epochs in whole))
     if whole:
         yield Checked("padded-eval", plural(len(whole), "evaluation"))
     else:
         yield Unchecked("padded-eval", "no evaluation over a DataLoader on every rank was seen to its end")
+
+
+def _partial(observed: Observations, loaders: list[dict[int, list[Epoch]]]) -> Iterator[RuleResult]:
+    """Look for rows that the ranks divide and score, with no collective and no file of their own afterwards."""
+    histories = [log.history for log in observed.trainers.values()]
+    unshared: dict[Site, list[Ids]] = {}
+    for loader in loaders:
+        firsts = [own[0] for own in loader.values()]
+        # The job may have been stopped before it came to reduce.
+        has_gone_on = observed.ending.how == "finished" or all(own[1:] for own in loader.values())
+        is_scored = firsts[0].scored_at and not source.discards_its_result(firsts[0].scored_at)
+        if has_gone_on and is_scored and not any(epoch.shared for own in loader.values() for epoch in own):
+            by_index = rows.comparable(firsts[:1], firsts[1:], draws=observed.loads_at_random)[2]
+            if by_index or not observed.loads_at_random:
+                unshared[firsts[0].start.site] = [rows.of([epoch], by_index=by_index) for epoch in firsts]
+    for site in histories[0].slices if observed.ending.how == "finished" else ():
+        trained = joined([part for parts in histories[0].trained.values() for part in parts])
+        parts = [np.unique(joined(history.slices.get(site, []))) for history in histories]
+        if not (
+            any(site in history.shared_slices for history in histories)
+            or rows.shared(parts[0], trained)
+            or source.discards_its_result(site)
+        ):
+            unshared[site] = parts
+    for site, parts in unshared.items():
+        if min(map(len, parts)) > 1 and rows.shared(parts[0], parts[1]) < len(parts[0]) / 4:
+            evidence = (
+                f"Each rank evaluates other rows, {len(parts[0]):,} of them on rank 0, and no result is exchanged."
+            )
+            cause = "The evaluation is divided among the ranks but never reduced, so a metric covers one rank's share."
+            fix = "dist.all_reduce(total)  # the sums and their counts, before dividing"
+            yield Finding(
+                "partial-eval", "warning", list(observed.trainers), site, evidence, cause, fix, ("eval-leak",)
+            )
+    is_seen = loaders or any(history.evaluated for history in histories)
+    yield (
+        Checked("partial-eval", "what follows each evaluation")
+        if is_seen
+        else Unchecked("partial-eval", "no rank was seen to evaluate")
+    )
 
 
 def _distinct(epochs: Sequence[Epoch]) -> list[Epoch]:
@@ -89,7 +131,9 @@ def _leak(tester: int, trainer: int, tested: Ids, trained: dict[int, Ids], split
 
 
 def _padding(ranks: list[int], epochs: Sequence[Epoch]) -> Finding | None:
-    start = epochs[0].start
+    start, shared = epochs[0].start, epochs[0].shared
+    if shared and (shared.drops_padding or source.mentions(start.site, _CUTS_TO_LENGTH)):
+        return None
     drawn = joined([epoch.indices() for epoch in epochs])
     extra = rows.repeats(drawn)
     is_one_set = len({(epoch.start.source, epoch.start.subset) for epoch in epochs}) == 1

@@ -11,9 +11,10 @@ from abreast.check import source
 from abreast.check.findings import Checked, Finding, Level, RuleResult, Unchecked
 from abreast.check.observations import Observations, StepsByRank, first_of
 from abreast.check.records import BackwardPass, Collective, LossTerm, TrainingStep
+from abreast.check.rules.one_worker import FirstSteps
 from abreast.report.wording import number, plural
 
-_FOLLOWS = ("replicas-diverge", "collective-mismatch")  # Either of these errors also distorts the gradients.
+_FOLLOWS = ("replicas-diverge", "collective-mismatch", "different-data")  # These errors also distort the gradients.
 _CLOSE = 2e-3
 _DIVIDE = "p.grad /= dist.get_world_size()"
 
@@ -24,17 +25,34 @@ def check(observed: Observations) -> Iterator[RuleResult]:
     shares = [_shares(by_rank) for by_rank in steps]
     known_shares = [own for own in shares if own is not None]
     findings = [_uneven(steps, ranks, shares), _redundant(steps, ranks), _clipped(steps, ranks)]
+    findings.append(_synced_in_vain(steps, ranks))
     if any(backward.terms for by_rank in steps for step in by_rank.values() for backward in step.passes):
         yield Checked("uneven-weighting", f"the means in the loss over {step_count}")
     else:
         yield Unchecked("uneven-weighting", "no mean or sum was recognised in the loss")
     yield Checked("redundant-sync", step_count) if steps else Unchecked("redundant-sync", "no whole step was seen")
     if len(known_shares) > len(steps) / 2:
-        findings.append(_scale(steps, ranks, known_shares))
-        yield Checked("gradient-scale", step_count)
+        first_steps = _beside_one_worker(observed, shares[0])
+        ratio = next(filter(None, first_steps.term_ratios()), None) if first_steps else None
+        findings.append(_scale(steps, ranks, known_shares, ratio))
+        if first_steps and not any(finding and finding.kind != "redundant-sync" for finding in findings):
+            findings.append(first_steps.compare())
+        yield Checked(
+            "gradient-scale", f"{step_count}, {'and the first' if first_steps else 'but none'} against one worker's"
+        )
     else:
         yield Unchecked("gradient-scale", "no update was seen to use a weighted sum of the ranks' own gradients")
     yield from (finding._replace(follows=_FOLLOWS) for finding in findings if finding)
+
+
+def _beside_one_worker(observed: Observations, shares: list[float] | None) -> FirstSteps | None:
+    """There is nothing to compare with if the ranks' first gradients are not averaged, as in local SGD."""
+    alone = observed.alone and next(observed.alone.steps(), None)
+    return (
+        FirstSteps(observed, observed.alone, alone, shares)
+        if observed.alone and alone and shares and all(share > 1e-3 * max(shares) for share in shares)
+        else None
+    )
 
 
 def _shares(steps: StepsByRank) -> list[float] | None:
@@ -120,6 +138,19 @@ def _redundant(steps: Sequence[StepsByRank], ranks: list[int]) -> Finding | None
     return Finding("redundant-sync", "note", ranks, needless[0].site, evidence, cause, fix)
 
 
+def _synced_in_vain(steps: Sequence[StepsByRank], ranks: list[int]) -> Finding | None:
+    for passes in (first_of(by_rank).passes for by_rank in steps):
+        if wasted := [
+            backward for backward in passes[:-1] if backward.is_under_no_sync and "synced" in backward.ddp.values()
+        ]:
+            evidence = f"{len(wasted)} of the {len(passes)} backward passes of an update run under no_sync(), and are "
+            evidence += "all-reduced all the same."
+            cause = "DistributedDataParallel decides that in the forward pass, which stands outside no_sync()."
+            fix = "with model.no_sync(): criterion(model(x), y).backward()  # the forward pass too"
+            return Finding("redundant-sync", "note", ranks, wasted[0].site, evidence, cause, fix)
+    return None
+
+
 def _clipped(steps: Sequence[StepsByRank], ranks: list[int]) -> Finding | None:
     for first in map(first_of, steps[:8]):
         if first.early_clip and _sent_by_hand(first) and not _is_synced(first):
@@ -130,7 +161,10 @@ def _clipped(steps: Sequence[StepsByRank], ranks: list[int]) -> Finding | None:
     return None
 
 
-def _scale(steps: Sequence[StepsByRank], ranks: list[int], shares: Sequence[Sequence[float]]) -> Finding | None:
+def _scale(
+    steps: Sequence[StepsByRank], ranks: list[int], shares: Sequence[Sequence[float]], ratio: float | None
+) -> Finding | None:
+    """`ratio` is the loss's weight over that on one worker. It tells a division by the passes from one by ranks."""
     workers, first = len(ranks), first_of(steps[0])
     factor = median(fmean(own) for own in shares) * workers
     calls = [call for call in first.calls if call.payload == "gradients"]
@@ -144,10 +178,11 @@ def _scale(steps: Sequence[StepsByRank], ranks: list[int], shares: Sequence[Sequ
         if re.search(r"/ ?[\w.]*(world|size)", code) or not any(math.isclose(mean.factor, 1) for mean in means):
             return None
         counts = [(term.count, backward.rows) for backward in first.passes for term in backward.terms]
-        if not weight or any(rows and count == rows * workers for count, rows in counts):
+        is_divided = any(rows and count == rows * workers for count, rows in counts) and (ratio or 1) < 1.5
+        if not weight or is_divided:
             return None
         cause, fix = "They are summed and never divided.", f"{_DIVIDE}  # after the all-reduce"
-    elif math.isclose(factor, 1 / workers, rel_tol=0.02) and len(first.passes) != workers:
+    elif math.isclose(factor, 1 / workers, rel_tol=0.02) and (len(first.passes) != workers or (ratio or 1) < 0.75):
         site = site if calls else source.next_line_like(site, r"grad.*( /= |\.div_\()")
         cause, fix = "They are divided twice by the number of ranks.", f"# {_DIVIDE}: once only, and DDP has done it"
     else:

@@ -11,7 +11,9 @@ from abreast.check.observations import Observations
 from abreast.check.records import Unobserved
 from abreast.check.rules import (
     bits,
+    buffers,
     collectives,
+    coverage,
     data,
     evaluation,
     files,
@@ -21,6 +23,7 @@ from abreast.check.rules import (
     randomness,
     removed,
     replicas,
+    schedule,
 )
 
 
@@ -44,12 +47,16 @@ RULES: dict[Callable[[Observations], Iterable[RuleResult]], Callable[[Observatio
     evaluation.check: _trains_without_the_library,
     randomness.check: _trains_without_the_library,
     gradients.check: _trains_without_the_library,
+    coverage.check: _trains_without_the_library,
+    buffers.check: _trains_without_the_library,
+    schedule.check: _trains_without_the_library,
     optimizers.check: lambda observed: observed.uses_library or _trains_without_the_library(observed),
 }
 # Every report says of each of these kinds whether it was checked.
 KINDS = (
     *("replicas-diverge", "same-data", "same-order", "eval-leak", "same-randomness", "collective-mismatch"),
     *("uneven-weighting", "write-race", "stale-optimizer", "padded-eval", "redundant-sync", "gradient-scale"),
+    *("missed-data", "different-data", "local-state", "idle-updates", "partial-eval"),
 )
 _KINDS_WITH_THE_LIBRARY = ("replicas-diverge", "collective-mismatch", "write-race", "stale-optimizer")
 

@@ -19,6 +19,7 @@ class WorkerEnv:
     pass_local_rank: bool
     hang_timeout: float | None
     interface_variables: list[str]  # The variables that the launcher has set to give Gloo and NCCL their interface.
+    imitated_gpus: int = 0
 
     def encode(self) -> str:
         return json.dumps(asdict(self))

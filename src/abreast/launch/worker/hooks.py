@@ -39,6 +39,8 @@ def install() -> None:
         prepend_arguments(_local_rank_argument)
     _hook_mp_spawn(import_module("torch.multiprocessing.spawn"))
     _hook_process_groups(dist.distributed_c10d, worker_env.hang_timeout)
+    if worker_env.imitated_gpus:
+        import_module("abreast.launch.worker.cpu").install(worker_env.imitated_gpus)
     if observer := os.environ.get(OBSERVER_VARIABLE):
         import_module(observer).install()
 

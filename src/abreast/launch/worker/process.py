@@ -41,6 +41,7 @@ def environment(config: LaunchConfig, layout: JobLayout, rank: int, heartbeat_ad
         pass_local_rank=config.pass_local_rank,
         hang_timeout=config.hang_timeout,
         interface_variables=list(unset),
+        imitated_gpus=config.imitated_gpus,
     )
     variables = {
         **dict.fromkeys(("RANK", "ROLE_RANK"), str(rank)),
@@ -63,6 +64,10 @@ def environment(config: LaunchConfig, layout: JobLayout, rank: int, heartbeat_ad
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
         env.VARIABLE: worker_env.encode(),
     }
+    if config.imitated_gpus:
+        variables |= {"CUDA_VISIBLE_DEVICES": "", "ABREAST_DEVICE": "cpu"}
+    if config.hash_seeds_from is not None:
+        variables["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or str(config.hash_seeds_from + rank)
     if config.virtual_local_rank:
         variables |= {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": visible_gpu(local_rank)}
     return variables

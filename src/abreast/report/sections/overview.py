@@ -42,7 +42,7 @@ def _columns(runs: list[RunData]) -> list[tuple[str, list[str]]]:
     columns += [
         ("Samples", [wording.amount(info.samples) for info in infos]),
         ("Tokens", [wording.amount(info.tokens or None) for info in infos]),
-        ("Time", [wording.duration(timing.seconds or None) for timing in timings]),
+        ("Training time", [wording.duration(timing.seconds or None) for timing in timings]),
         ("Samples/s", [wording.amount(each.samples / each.seconds if each.seconds else None) for each in timings]),
         ("Workers", [wording.number(info.last_attempt.workers) for info in infos]),
     ]

@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 from abreast.report import wording
 from abreast.report.charts import evenly
 from abreast.report.run_data import MOST_WORKER_COUNTS, Limits, RunData
+from abreast.report.wording import NOTABLE_LEAD
 from abreast.rundir.log_contents import TIME_PARTS
 
-# A smaller lead over the other ranks is noise, and to blame a rank for it would mislead.
-_NOTABLE_LEAD = 0.05
 _OWN_WORK = [TIME_PARTS.index("data"), TIME_PARTS.index("compute")]
 
 
@@ -39,9 +38,9 @@ def _panel(run: RunData, seconds: NDArray[np.float64], limits: Limits) -> dict[s
     verdict, is_notable = "", False
     if workers > 1:
         usual = float(np.median(work[order[1:]]))
-        is_notable = work[slowest] > usual * (1 + _NOTABLE_LEAD)
-        verdict = f"Even: the slowest, rank {slowest}, is within {_NOTABLE_LEAD:.0%} of the others."
-        if (slowdown := slowdowns[slowest] / np.median(slowdowns[order[1:]])) > 1 + _NOTABLE_LEAD:
+        is_notable = work[slowest] > usual * (1 + NOTABLE_LEAD)
+        verdict = f"Even: the slowest, rank {slowest}, is within {NOTABLE_LEAD:.0%} of the others."
+        if (slowdown := slowdowns[slowest] / np.median(slowdowns[order[1:]])) > 1 + NOTABLE_LEAD:
             is_notable = True
             verdict = (
                 f"Rank {slowest} is slowest: on average, a micro-batch took it {slowdown:.2g} times as long as a "

@@ -3,7 +3,8 @@
 const MOST_POINTS_WITH_DOTS = 30;
 const MOST_MARKS_WITH_RULES = 8;
 const charts = [];
-const hiddenKeys = new Set();
+const hiddenLabels = storedForThisPage("hidden");
+const hiddenKeys = new Set([...keys.keys()].filter((key) => hiddenLabels.get()?.includes(keys[key].label)));
 
 class LineChart {
   constructor(figure) {
@@ -20,10 +21,37 @@ class LineChart {
     this.zoomTo(null);
   }
 
+  // The range is widened to the points on either side if it has fewer than two, so there is always a line to see.
   zoomTo(range) {
+    const all = range ? this.allPlaces : [];
+    if (range && all.filter((x) => x >= range[0] && x <= range[1]).length < 2) {
+      range = [all.findLast((x) => x < range[0]) ?? all[0], all.find((x) => x > range[1]) ?? all.at(-1)];
+    }
     this.zoom = range;
     this.unzoomButton.hidden = !range;
     this.draw();
+  }
+
+  // It zooms around the place that was last pointed at.
+  zoomBy(factor) {
+    if (!this.x) return;
+    const [first, last] = [this.allPlaces[0], this.allPlaces.at(-1)];
+    const [low, high] = this.zoom ?? [first, last];
+    const width = (high - low) * factor;
+    if (width >= last - first) return this.zoomTo(null);
+    const middle = this.pointedPlace >= low && this.pointedPlace <= high ? this.pointedPlace : (low + high) / 2;
+    const start = clamp(middle - width / 2, first, last - width);
+    this.zoomTo([start, start + width]);
+  }
+
+  // An arrow key goes to the next point, and takes the zoomed range along if that point lies outside it.
+  stepBy(count) {
+    const all = this.allPlaces;
+    const from = this.pointedPlace === undefined ? all.indexOf(this.places.at(-1)) + 1 : nearestIndex(all, this.pointedPlace);
+    const place = all[clamp(from + count, 0, all.length - 1)];
+    const shift = this.zoom ? place - clamp(place, ...this.zoom) : 0;
+    if (shift) this.zoomTo(extent([place, ...this.zoom.map((end) => end + shift)]));
+    this.point(this.x.pixel(place), this.plot.getBoundingClientRect().top);
   }
 
   listen() {
@@ -35,27 +63,32 @@ class LineChart {
       this.draw();
     });
     this.unzoomButton.addEventListener("click", () => this.zoomTo(null));
+    this.plot.parentNode.querySelector(".zoom").addEventListener("click", () => this.zoomBy(1 / 2));
     plot.addEventListener("dblclick", () => this.zoomTo(null));
     plot.addEventListener("pointerdown", (event) => {
       if (!this.x || event.button) return;
-      if (event.pointerType === "touch") return this.point(pixelOf(event), event.clientY);
+      this.point(pixelOf(event), event.clientY);
       this.dragStart = pixelOf(event);
       plot.setPointerCapture(event.pointerId);
     });
     plot.addEventListener("pointermove", (event) => this.x && this.point(pixelOf(event), event.clientY));
+    plot.addEventListener("pointercancel", () => {
+      this.dragStart = null;
+      this.overlay?.replaceChildren();
+    });
     plot.addEventListener("pointerup", (event) => {
       const [from, to] = extent([this.dragStart ?? pixelOf(event), pixelOf(event)]);
       this.dragStart = null;
       if (to - from > 8) this.zoomTo([this.x.value(from), this.x.value(to)]);
-      else if (this.x) this.onChoice?.(this.places[this.pointed]);
+      else if (this.x) this.onChoice?.(this.pointedPlace);
     });
     plot.addEventListener("keydown", (event) => {
       const direction = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-      if (!direction || !this.places?.length) return;
+      const factor = { "+": 1 / 2, "=": 1 / 2, "-": 2, 0: Infinity, Escape: Infinity }[event.key];
+      if (!this.x || !(direction || factor) || event.ctrlKey || event.metaKey || event.altKey) return;
       event.preventDefault();
-      const stride = event.shiftKey ? 20 : 1;
-      const index = clamp((this.pointed ?? this.places.length) + direction * stride, 0, this.places.length - 1);
-      this.point(this.x.pixel(this.places[index]), plot.getBoundingClientRect().top);
+      if (factor) this.zoomBy(factor);
+      else this.stepBy(direction * (event.shiftKey ? 20 : 1));
     });
     onLeaving(plot, () => {
       this.overlay?.replaceChildren();
@@ -71,7 +104,9 @@ class LineChart {
     this.drawable = (value) => !log || value > 0;
     const inView = (x) => !this.zoom || (x >= this.zoom[0] && x <= this.zoom[1]);
     const everyX = new Set(this.lines.flatMap((line) => [...line.x, ...line.gaps]));
-    this.places = [...everyX].filter(inView).sort((a, b) => a - b);
+    this.allPlaces = [...everyX].sort((a, b) => a - b);
+    this.places = this.allPlaces.filter(inView);
+    if (this.zoom && !this.places.length && this.allPlaces.length) return this.zoomTo(this.zoom); // A run was hidden.
     const values = this.lines.flatMap((line) =>
       [line.y, line.low ?? [], line.high ?? []].flatMap((column) => column.filter((_, index) => inView(line.x[index]))),
     );
@@ -82,13 +117,14 @@ class LineChart {
       return this.plot.replaceChildren(svg("svg", {}, say("Nothing to show", width / 2, height / 2, "middle")));
     }
 
-    [this.top, this.bottom, this.right] = [16, height - 30, width - 24];
+    [this.top, this.bottom, this.right] = [16, height - 42, width - 24];
     const range = shown.length ? extent(this.data.fromZero && !log ? [0, ...shown] : shown) : [1, 1];
     this.y = makeScale(range, [this.bottom, this.top], { log, margin: 0.05, keepZero: true });
     const yTicks = shown.length ? (log ? logTicks : linearTicks)(this.y.low, this.y.high, Math.round(height / 50)) : [];
     const yLabels = tickLabels(yTicks);
     this.left = 22 + 6.5 * Math.max(3, ...yLabels.map((label) => label.length));
-    this.x = makeScale(this.zoom ?? [Math.min(0, this.places[0]), this.places.at(-1)], [this.left, this.right], { keepZero: true });
+    const start = this.data.xLabel === "workers" ? this.places[0] : Math.min(0, this.places[0]);
+    this.x = makeScale(this.zoom ?? [start, this.places.at(-1)], [this.left, this.right], { keepZero: true });
     const whole = this.places.every(Number.isInteger);
     const xTicks = linearTicks(this.x.low, this.x.high, Math.max(2, Math.round(width / 100)), whole ? 1 : 0);
     const xLabels = tickLabels(xTicks);
@@ -99,6 +135,7 @@ class LineChart {
       svg("path", { class: "grid", d: `M${this.left} ${this.bottom}H${this.right}` }),
       ...xTicks.map((tick) => svg("path", { class: "grid", d: `M${this.x.pixel(tick)} ${this.bottom}v5` })),
       ...xTicks.map((tick, index) => say(xLabels[index], this.x.pixel(tick), this.bottom + 18, "middle")),
+      say(this.data.xLabel ?? "layer", (this.left + this.right) / 2, this.bottom + 34, "middle"),
     ];
     if (shown.length < values.length) axes.push(say("Zero and below are not shown", this.right, 11, "end"));
     // An inner <svg> clips what a zoom puts outside the axes.
@@ -156,8 +193,8 @@ class LineChart {
   }
 
   point(pixel, clientY) {
-    this.pointed = nearestIndex(this.places, this.x.value(pixel));
-    const place = this.places[this.pointed];
+    const place = this.places[nearestIndex(this.places, this.x.value(pixel))];
+    this.pointedPlace = place;
     const at = this.x.pixel(place);
     const near = (x, to = at) => Math.abs(this.x.pixel(x) - to) < 5;
     const shapes = [svg("path", { class: "cursor", d: `M${at} ${this.top}V${this.bottom}` })];
@@ -204,8 +241,12 @@ function hideKeys(isHidden) {
   hiddenKeys.clear();
   for (const key of hidden) hiddenKeys.add(key);
   for (const button of legendButtons) press(button, !hiddenKeys.has(Number(button.dataset.key)));
+  for (const node of document.querySelectorAll("[data-run]")) node.hidden = hiddenKeys.has(Number(node.dataset.run));
   for (const chart of charts) chart.draw();
+  hiddenLabels.set(hidden.map((key) => keys[key].label));
+  dispatchEvent(new Event("keyshidden"));
 }
+hideKeys((key) => legendButtons.length && hiddenKeys.has(key));
 
 function emphasise(key) {
   for (const group of document.querySelectorAll(".plot [data-key]")) {

@@ -61,17 +61,22 @@ function showLayers(section) {
     const last = html("span", { class: "number" }, formatNumber(values.at(-1), 3));
     const row = html("button", { type: "button", class: "layer", "data-name": name }, label, strip, last);
     row.addEventListener("click", () => choose(name));
-    strip.addEventListener("pointermove", (event) => {
+    const showValue = (event) => {
       const index = clamp(Math.floor((event.offsetX / strip.clientWidth) * values.length), 0, values.length - 1);
       readOut.show(event.clientX, event.clientY, name, [[`step ${formatNumber(steps[index])}`, formatNumber(values[index])]]);
-    });
+    };
+    for (const type of ["pointermove", "click"]) strip.addEventListener(type, showValue);
     onLeaving(strip, () => readOut.hide());
     return row;
   }
 
   function update() {
+    const options = [...controls.run.options];
+    for (const [index, option] of options.entries()) option.disabled = option.hidden = hiddenKeys.has(runs[index].key);
+    const shown = options.filter((option) => !option.disabled);
+    if (shown.length && !shown.some((option) => option.selected)) shown[0].selected = true;
     const run = runs[controls.run.selectedIndex];
-    const all = layersOf(run);
+    const all = shown.length ? layersOf(run) : [];
     const layers = all.filter(({ name }) => name.toLowerCase().includes(controls.filter.value.trim().toLowerCase()));
     const lastSize = ({ values }) => (isBroken(values.at(-1)) ? Number.MAX_VALUE : Math.abs(values.at(-1)));
     layers.sort((a, b) => Number(controls.order.value) * (lastSize(a) - lastSize(b)));
@@ -90,6 +95,7 @@ function showLayers(section) {
     section.querySelector(".layer-views").classList.toggle("few", all.length <= FEW_LAYERS);
     heat.parentNode.style.setProperty("--names", `${Math.max(12, ...all.map(({ name }) => name.length + 1))}ch`);
     heat.replaceChildren(...layers.map((layer) => makeRow(layer, run.steps, colourOf)));
+    heat.scrollTop = 0;
     const count = layers.length === all.length ? `${all.length} layer${all.length === 1 ? "" : "s"}` : `${layers.length} of ${all.length}`;
     section.querySelector(".count").textContent = count;
     const span = [`step ${formatNumber(run.steps[0])}`, formatNumber(run.steps.at(-1))];
@@ -102,7 +108,9 @@ function showLayers(section) {
     choose(layers.some(({ name }) => name === chosen) ? chosen : layers[0]?.name);
   }
 
+  for (const [name, control] of Object.entries(controls)) remember(control, `layers ${name}`);
   section.querySelector(".controls").addEventListener("input", update);
+  addEventListener("keyshidden", update);
   update();
 }
 

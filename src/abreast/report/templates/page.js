@@ -22,6 +22,32 @@ function keyLabel(key) {
 const isPressed = (button) => button.getAttribute("aria-pressed") === "true";
 const press = (button, pressed) => button.setAttribute("aria-pressed", pressed);
 
+// A browser may refuse its storage, and the page then only forgets.
+function stored(storage, name) {
+  const attempt = (action) => {
+    try {
+      return action(window[storage]);
+    } catch {
+      return null;
+    }
+  };
+  return {
+    get: () => attempt((store) => JSON.parse(store.getItem(`abreast ${name}`))),
+    set: (value) => attempt((store) => store.setItem(`abreast ${name}`, JSON.stringify(value))),
+  };
+}
+const storedForThisPage = (name) => stored("sessionStorage", `${location.pathname} ${name}`);
+
+// The control keeps its value through Back and reloads. Left to the browser, that would come after the drawing.
+function remember(control, name) {
+  const store = storedForThisPage(name);
+  const value = store.get();
+  const isOffered = !control.options || [...control.options].some((option) => option.value === value);
+  control.setAttribute("autocomplete", "off");
+  if (value !== null && isOffered) control.value = value;
+  control.addEventListener("input", () => store.set(control.value));
+}
+
 function formatNumber(value, digits = 5) {
   if (typeof value !== "number") return value ?? "–";
   const size = Math.abs(value);
@@ -65,13 +91,30 @@ function onLeaving(node, leave) {
 for (const node of document.querySelectorAll("[data-title]")) {
   const rows = [...node.children].map(({ dataset }) => [dataset.name, dataset.value]);
   const show = (x) => readOut.show(x, node.getBoundingClientRect().bottom - 8, node.dataset.title, rows);
-  node.addEventListener("pointermove", (event) => show(event.clientX));
+  for (const type of ["pointermove", "click"]) node.addEventListener(type, (event) => show(event.clientX));
   node.addEventListener("focus", () => show(node.getBoundingClientRect().left));
   onLeaving(node, () => readOut.hide());
 }
 
+// A table that is wider than its card says so, until it has been scrolled to its end.
+for (const box of document.querySelectorAll(".scrolls:has(> table)")) {
+  const cue = html("p", { class: "cue aside" }, "More columns to the right →");
+  const update = () => {
+    cue.hidden = box.scrollWidth <= box.clientWidth + 1;
+    box.classList.toggle("goes-on", box.scrollLeft + box.clientWidth < box.scrollWidth - 1);
+  };
+  box.after(cue);
+  box.tabIndex = 0;
+  box.addEventListener("scroll", update, { passive: true });
+  const observer = new ResizeObserver(update);
+  for (const node of [box, box.firstElementChild]) observer.observe(node);
+}
+
+const theme = stored("localStorage", "theme");
+document.documentElement.style.colorScheme = theme.get() ?? "";
 document.getElementById("theme").addEventListener("click", () => {
   const { style } = document.documentElement;
   const dark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   style.colorScheme = dark ? "light" : "dark";
+  theme.set(style.colorScheme);
 });

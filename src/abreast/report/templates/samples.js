@@ -9,16 +9,19 @@ for (const card of document.querySelectorAll(".samples")) {
   const update = () => {
     const step = steps[slider.value];
     slider.disabled = isPressed(allButton);
+    card.classList.toggle("stacked", !isPressed(allButton));
     output.textContent = isPressed(allButton) ? "" : `step ${formatNumber(step)}`;
     for (const figures of columns) {
       const latest = figures.map(stepOf).findLast((other) => other <= step);
-      for (const figure of figures) figure.hidden = !isPressed(allButton) && stepOf(figure) !== latest;
+      for (const figure of figures) figure.classList.toggle("current", stepOf(figure) === latest);
     }
   };
 
   for (const control of [slider, output, allButton]) control.hidden = steps.length === 1;
   slider.max = steps.length - 1;
   slider.value = slider.max;
+  output.style.width = `${`step ${formatNumber(steps.at(-1))}`.length}ch`;
+  remember(slider, `sample ${card.querySelector("h3").textContent}`);
   slider.addEventListener("input", update);
   allButton.addEventListener("click", () => {
     press(allButton, !isPressed(allButton));

@@ -3,21 +3,24 @@
 import sys
 import threading
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from abreast._utils import callsite
+from abreast._utils.patching import observe
 from abreast._utils.uncompiled import transparent
 from abreast.check import source
 from abreast.check.probe import digests
 from abreast.check.probe.budget import Budget
+from abreast.check.probe.model.buffers import BufferProbe
 from abreast.check.probe.model.weights import WeightTracker
 from abreast.check.probe.recording import emit, guarded, user_site
 from abreast.check.records import DdpModes, ModelInput, Site
-from abreast.instrument.patching import observe
 
 MAX_ROWS = 100_000
 _MAX_CALLS = 2000
@@ -30,6 +33,9 @@ class ForwardProbe:
         self.site: Site = None
         self.rows = 0
         self.ddp: DdpModes = {}
+        self.has_batch_norm = False
+        self.calls = 0  # How many outermost calls there have been.
+        self._buffers = BufferProbe(budget)
         self._weights = weights
         self._budget = budget
         self._calls: Counter[Site] = Counter()
@@ -45,8 +51,9 @@ class ForwardProbe:
                 return original(module, *args, **kwargs)
             self._on_call(module, (args, kwargs))
             self.depth += 1
+            self.calls += 1
             try:
-                return original(module, *args, **kwargs)
+                return self._buffers.call(module, partial(original, module, *args, **kwargs))
             finally:
                 self.depth -= 1
 
@@ -66,6 +73,8 @@ class ForwardProbe:
             self._budget.wait_to_be_killed()
         site, grad_enabled = user_site(), torch.is_grad_enabled()
         self._weights.has_modules |= any(parameter.requires_grad for parameter in module.parameters())
+        if not self._budget.steps:
+            self.has_batch_norm |= any(isinstance(one, _BatchNorm) and one.training for one in module.modules())
         parts = [part for part in digests.parts_of(arguments) if torch.is_tensor(part) and digests.rows_in(part)]
         if not parts or parts[0].grad_fn is not None:  # It is another module's output.
             return

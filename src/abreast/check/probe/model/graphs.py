@@ -14,8 +14,8 @@ _MEAN = 1  # This is how torch numbers reduction="mean".
 _MAX_SCALAR_NODES = 64
 
 
-def leaves_of(outputs: Sequence[Any]) -> list[torch.Tensor]:
-    """Return the graph's leaves, roughly in the order of the forward pass."""
+def leaves_of(outputs: Sequence[Any]) -> list[Any]:
+    """Return the nodes of the graph's leaves, roughly in the order of the forward pass."""
     waiting = [output.grad_fn for output in outputs if isinstance(output, torch.Tensor)]
     seen, leaves = set(), []
     while waiting:
@@ -24,15 +24,15 @@ def leaves_of(outputs: Sequence[Any]) -> list[torch.Tensor]:
             seen.add(node)
             if following := node.next_functions:
                 waiting += [earlier for earlier, _ in following]
-            elif isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
-                leaves.append(leaf)
+            elif isinstance(getattr(node, "variable", None), torch.Tensor):
+                leaves.append(node)
     return leaves
 
 
 def hook_loss_terms(loss: torch.Tensor, terms: list[LossTerm], hooks: ExitStack) -> None:
     """Append the loss's terms to `terms`, with hooks through which the backward pass fills in their factors."""
     for node, count, divisor, by_class in _reductions(loss.grad_fn, 1.0, set()):
-        terms.append(LossTerm(count * divisor, math.nan, by_class))
+        terms.append(LossTerm(count * divisor, math.nan, by_class, count))
         hooks.enter_context(node.register_prehook(partial(_set_factor, terms[-1], divisor)))
 
 

@@ -8,12 +8,12 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from abreast._utils.patching import observe
 from abreast.check.probe.digests import sketch
 from abreast.check.probe.model.steps import StepProbe, gradients_of
 from abreast.check.probe.model.weights import WeightTracker, parameters_of
 from abreast.check.probe.recording import emit, guarded, user_site
 from abreast.check.records import OptimizerAudit, OptimizerStep, Site
-from abreast.instrument.patching import observe
 
 _KINDS = ("replicas-diverge", "stale-optimizer", "gradient-scale")
 _RECENT_PASSES = 8
@@ -37,6 +37,7 @@ class OptimizerProbe:
             observe(owner, "load_state_dict", self._on_load)
         for scheduler in (LRScheduler, ReduceLROnPlateau):
             observe(scheduler, "step", self._on_scheduler)
+        observe(nn.Module, "_apply", self._on_conversion)
         observe(nn.Module, "zero_grad", self._on_zeroing)
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             observe(nn.utils, name, self._on_clip)
@@ -49,6 +50,12 @@ class OptimizerProbe:
     def _on_scheduler(self, *_: Any, **__: Any) -> None:
         if self._steps.current is not None:
             self._steps.scheduler = user_site()
+            self._steps.scheduler_steps += 1
+
+    @guarded(*_KINDS)
+    def _on_conversion(self, module: nn.Module, *_: Any, **__: Any) -> None:
+        if self._steps.conversion is None and any(map(self._weights.is_wrapped, module.parameters(recurse=False))):
+            self._steps.conversion = user_site()
 
     @guarded(*_KINDS)
     def _on_zeroing(self, *_: Any, **__: Any) -> None:
@@ -81,7 +88,10 @@ class OptimizerProbe:
         current.applied |= gradients
         current.used = gradients | current.used
         site = self._weights.optimizers.get(optimizer)
-        current.updates[64:] = [OptimizerStep(user_site(), site, _options(optimizer), _state(optimizer), list(own))]
+        rates = [float(1 if group.get("lr") is None else group["lr"]) for group in optimizer.param_groups]
+        current.updates[64:] = [
+            OptimizerStep(user_site(), site, _options(optimizer), _state(optimizer), list(own), rates)
+        ]
 
     @guarded(*_KINDS)
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:

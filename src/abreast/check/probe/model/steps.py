@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from abreast._utils.patching import observe
 from abreast.check.probe.budget import Budget
 from abreast.check.probe.digests import is_plain, sketch
 from abreast.check.probe.model import graphs
@@ -16,7 +17,6 @@ from abreast.check.probe.model.weights import WeightTracker
 from abreast.check.probe.randomness import RngTracer
 from abreast.check.probe.recording import emit, guarded, user_site
 from abreast.check.records import EARLY_STEPS, BackwardMark, BackwardPass, FinalWeights, Site, Sketches, TrainingStep
-from abreast.instrument.patching import observe
 
 _KINDS = ("replicas-diverge", "uneven-weighting", "gradient-scale")
 _MAX_PASSES = 256
@@ -31,6 +31,8 @@ class StepProbe:
         self.has_joined = False  # After a Join, the ranks' steps can no longer be paired.
         self.loads: list[Site] = []
         self.scheduler: Site = None  # Where a scheduler last stepped.
+        self.scheduler_steps = 0
+        self.conversion: Site = None
         self.on_pass: Callable[[BackwardPass], None] = lambda _: None
         self.on_update: Callable[[set[int]], None] = lambda _: None  # It gets the ids of the weights about to change.
         self.last_used: dict[str, int] = {}  # The last backward pass that each weight took part in.
@@ -48,14 +50,15 @@ class StepProbe:
     @guarded(*_KINDS)
     def _before_backward(self, tensors: Any, *_: Any, **__: Any) -> bool:
         outputs = _listed(tensors)
-        return self._before_pass(outputs, graphs.leaves_of(outputs))
+        nodes = graphs.leaves_of(outputs)
+        return self._before_pass(outputs, [node.variable for node in nodes], nodes)
 
     @guarded(*_KINDS)
     def _before_grad(self, outputs: Any, inputs: Any, *_: Any, **__: Any) -> bool:
         leaves = [tensor for tensor in _listed(inputs) if is_plain(tensor) and tensor.is_leaf]
-        return self._before_pass(_listed(outputs), leaves)
+        return self._before_pass(_listed(outputs), leaves, [])
 
-    def _before_pass(self, outputs: Sequence[Any], leaves: list[torch.Tensor]) -> bool:
+    def _before_pass(self, outputs: Sequence[Any], leaves: list[torch.Tensor], nodes: list[Any]) -> bool:
         """Return whether this is an outermost backward pass that trains."""
         if self.budget.is_library:
             return False
@@ -67,7 +70,11 @@ class StepProbe:
             if not trained and not (leaves and (self._weights.is_sharded or self._forwards.site)):
                 return False
             step = self._begin_step_if_changed(list(trained.values()))
-            backward = BackwardPass(user_site(), self._forwards.site, self._forwards.rows, self._forwards.ddp, [])
+            forwards, unhooked = self._forwards, self._weights.unhooked(nodes)
+            no_sync = not all(model.require_backward_grad_sync for model in self._weights.wrappers)
+            backward = BackwardPass(
+                user_site(), forwards.site, forwards.rows, forwards.ddp, [], forwards.has_batch_norm, no_sync, unhooked
+            )
             self._forwards.site, self._forwards.ddp = None, {}
             step.passes[_MAX_PASSES:] = [backward]  # Past the limit, it replaces the last one.
             self.budget.passes += 1
@@ -97,8 +104,10 @@ class StepProbe:
             self.budget.wait_to_be_killed()
         if self.budget.passes == 0:  # Frozen parameters are compared this once.
             now = {name: sketch(p) for name, p in self._weights.model_parameters(trained) if is_plain(p)} | now
-        self.current = TrainingStep(now, self.loads, scheduler=self.scheduler)
-        self.loads = []
+        self.current = TrainingStep(
+            now, self.loads, scheduler=self.scheduler, scheduler_steps=self.scheduler_steps, conversion=self.conversion
+        )
+        self.loads, self.scheduler_steps, self.conversion = [], 0, None
         return self.current
 
     def _hook_gradients(self, trained: dict[str, torch.Tensor]) -> None:

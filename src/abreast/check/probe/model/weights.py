@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules import module as module_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from abreast._utils import callsite
+from abreast._utils.patching import observe
 from abreast.check.probe.budget import Budget
 from abreast.check.probe.digests import is_plain, sketch
 from abreast.check.probe.recording import emit, emit_once, guarded, user_site
 from abreast.check.records import Site, Sketches, Unobserved, WeightInfo
-from abreast.instrument.patching import observe
 
 _WRAPPERS = re.compile(r"^((module|_orig_mod|_forward_module|_original_module)\.)+")
 _MAX_SEARCHES = 50
@@ -31,6 +32,8 @@ class DdpInfo(NamedTuple):
     site: Site
     trained: dict[int, bool]  # For the id of each parameter that DDP found, whether it was trainable.
     ignored: set[int]
+    group_size: int
+    nodes: dict[int, Any]  # By a parameter's id, the autograd node on which DDP has put its hook.
 
 
 class WeightTracker:
@@ -73,7 +76,19 @@ class WeightTracker:
         if 1 < model.process_group.size() < dist.get_world_size():
             emit_once(Unobserved(("replicas-diverge",), "a model is replicated on some ranks only"))
             ignored = set(map(id, named.values()))
-        self.wrappers[model] = DdpInfo(user_site(), {id(p): p.requires_grad for p in named.values()}, ignored)
+        trained = {id(p): p.requires_grad for p in named.values()}
+        nodes = {id(p): get_gradient_edge(p).node for p in named.values() if p.requires_grad and is_plain(p)}
+        self.wrappers[model] = DdpInfo(user_site(), trained, ignored, model.process_group.size(), nodes)
+
+    def is_wrapped(self, tensor: torch.Tensor) -> bool:
+        return any(id(tensor) in wrapper.trained for wrapper in self.wrappers.values())
+
+    def unhooked(self, nodes: list[Any]) -> list[str]:
+        """Return the names of the weights that have other nodes by now than those that DDP has hooked."""
+        pairs = (
+            (node, wrapper.nodes.get(id(node.variable), node)) for wrapper in self.wrappers.values() for node in nodes
+        )
+        return [self.name_of(node.variable) or "" for node, hooked in pairs if node is not hooked]
 
     @guarded("stale-optimizer")
     def _on_module(self, parent: nn.Module, name: str, module: nn.Module) -> None:
@@ -149,7 +164,10 @@ class WeightTracker:
         site = self.created_at.get(id(tensor))
         for model, wrapper in list(self.wrappers.items()):
             if id(tensor) in wrapper.trained:
-                return WeightInfo(name, site, "wrapped" if wrapper.trained[id(tensor)] else "unfrozen", wrapper.site)
+                was_trained = wrapper.trained[id(tensor)]
+                return WeightInfo(
+                    name, site, "wrapped" if was_trained else "unfrozen", wrapper.site, wrapper.group_size
+                )
             if any(parameter is tensor for parameter in model.parameters()):
                 return WeightInfo(name, site, "added", wrapper.site)
         return WeightInfo(name, site, "", None)

@@ -1,8 +1,11 @@
 """Lets a script that was written for CUDA and NCCL run on the CPU, by imitating what it asks of the GPUs."""
 
 import contextlib
+import os
 import sys
 import time
+from collections.abc import Callable
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,10 +16,8 @@ from torch.distributed import device_mesh
 from torch.overrides import TorchFunctionMode
 
 from abreast._utils import callsite
-from abreast.check import source
-from abreast.check.probe.recording import emit_once, user_site
-from abreast.check.records import CpuSubstitute, Unobserved
-from abreast.instrument.patching import Function, intercept, patch
+from abreast._utils.patching import Function, intercept, patch
+from abreast.errors import notify
 
 _CPU = torch.device("cpu")
 _NO_OPS = ("set_device", "synchronize", "empty_cache", "init", "ipc_collect", "set_per_process_memory_fraction")
@@ -24,15 +25,25 @@ _COUNTERS = ("memory_allocated", "memory_reserved", "max_memory_allocated", "max
 _TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Char", "Bool")
 
 
-def install(workers: int) -> None:
-    torch.overrides._push_mode(_CpuMode())
+def _tell_rank_0(what: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        notify(f"with --cpu, {what}")
+
+
+on_substitute: Callable[[str], None] = cache(_tell_rank_0)
+"""It hears of each stand-in that changes what the script does. A tool may replace it."""
+
+
+def install(devices: int) -> None:
     properties = SimpleNamespace(name="CPU", total_memory=1 << 34, major=8, minor=0, multi_processor_count=1)
     answers = {
         **dict.fromkeys((*_NO_OPS, "reset_peak_memory_stats", "reset_max_memory_allocated")),
-        **dict.fromkeys((*_COUNTERS, "current_device"), 0),
+        **dict.fromkeys((*_COUNTERS, "current_device", "current_device_index", "current_device_idx"), 0),
+        **dict.fromkeys(("set_device_index", "set_device_idx", "manual_seed", "manual_seed_all")),
+        "current_accelerator": torch.device("cuda"),  # Scripts test its type before they wrap their model in DDP.
         "is_available": True,
         "is_bf16_supported": True,
-        "device_count": workers,
+        "device_count": devices,
         "get_device_name": "CPU",
         "get_device_capability": (8, 0),
         "get_device_properties": properties,
@@ -41,12 +52,10 @@ def install(workers: int) -> None:
         "default_stream": _Stream(),
         "stream": contextlib.nullcontext(),
     }
+    torch.overrides._push_mode(_CpuMode())
     for name, answer in answers.items():
-        _fake(torch.cuda, name, _returning(answer))
-    for name in ("manual_seed", "manual_seed_all"):
-        _fake(torch.cuda, name, _on_gpu_seed)
-    _fake(torch.accelerator, "current_accelerator", _returning(_CPU))
-    _fake(torch.accelerator, "set_device_index", _returning(None))
+        for module in (torch.cuda, torch.accelerator):
+            _fake(module, name, _returning(answer))
     _fake(dist, "is_nccl_available", _returning(True))
     _fake_cuda_class("Stream", _Stream)
     _fake_cuda_class("Event", _Stream)
@@ -119,17 +128,12 @@ def _fake_cuda_class(name: str, fake: Function) -> None:
     setattr(torch.cuda, name, type(name, (original,), {"__new__": new}))
 
 
-def _on_gpu_seed(_seed: int) -> None:
-    if "rank" in source.code_at(user_site()).lower():
-        emit_once(Unobserved(("same-randomness",), "the script seeds each rank's GPU, and none was used"))
-
-
 def _on_gloo(original: Function, /, *args: Any, device_id: Any = None, pg_options: Any = None, **kwargs: Any) -> Any:
     """Make a process group on Gloo, leaving out the two arguments that only NCCL takes."""
 
     def replaced(value: Any) -> Any:
         if isinstance(value, str) and "nccl" in value.lower() and "://" not in value:
-            emit_once(CpuSubstitute("Gloo stood in for NCCL"))
+            on_substitute("Gloo stood in for NCCL")
             return "gloo"
         return value
 
@@ -142,7 +146,7 @@ def _init_ddp(init: Function, /, *args: Any, device_ids: Any = None, output_devi
 
 
 def _plain_batch_norm(self: nn.SyncBatchNorm, inputs: torch.Tensor) -> torch.Tensor:
-    emit_once(CpuSubstitute("SyncBatchNorm needs GPUs, so it used each rank's own statistics and no collective"))
+    on_substitute("SyncBatchNorm needs GPUs, so it used each rank's own statistics and no collective")
     return nn.modules.batchnorm._BatchNorm.forward(self, inputs)
 
 

@@ -1,0 +1,13 @@
+"""Dicts in different orders, whose values are sent in one."""
+
+import torch
+import torch.distributed as dist
+from common import join, prove, sharded, step, table, wrapped
+
+rank, _ = join()
+model, optimizer = wrapped()
+for x, y in sharded(table()):
+    step(model, optimizer, x, y)
+    stats = dict([("mean", x.mean().item()), ("largest", x.max().item())][:: 1 if rank else -1])
+    dist.all_reduce(total := torch.tensor([stats[key] for key in sorted(stats)]))
+    prove(content=total.tolist())
