@@ -24,7 +24,7 @@ from torch.utils.data import TensorDataset
 
 import abreast
 from abreast.recipes.mnist.training import network
-from abreast.training.digester import Digester
+from abreast.rundir.digests import RECORD_BYTES
 
 
 def mnist_steps(folder):
@@ -61,32 +61,31 @@ def tracking(root):
 
 
 def digest(root):
-    """So small a share drowns in the noise between two runs. So the digest's own calls are timed, within real steps."""
-
-    def timed(method):
-        def call(*arguments, **options):
-            began = time.perf_counter()
-            result = method(*arguments, **options)
-            spent[-1] += time.perf_counter() - began
-            return result
-
-        return call
+    """So small a share drowns in the noise between two runs. So every other step of one run goes without a digest."""
 
     def measure():
-        for name in ("begin_step", "begin_pass", "after_report", "_note_update", "end_step"):
-            setattr(Digester, name, timed(getattr(Digester, name)))
-        ends = []
-        for _ in islice(mnist_steps(root / "digested"), 2000):
-            ends.append(time.perf_counter())
-            spent.append(0.0)
-        return spent[1:-1], [later - earlier for earlier, later in pairwise(ends)]
+        steps, times = mnist_steps(root / "digested"), ([], [])
+        next(steps)
+        digester = steps.gi_frame.f_locals["run"]._parts.digester
+        receiver, hook = digester._receiver, digester._hook
+        hooks = hook.hooks_dict_ref() if hook else {}
+        note_update = hooks.get(hook and hook.id)
+        for number in range(8000):
+            is_on = number % 4 in (1, 2)  # Neither kind always follows the other.
+            digester._is_on, digester._receiver = is_on, receiver if is_on else None
+            if hook:
+                hooks.pop(hook.id, None)
+                hooks.update({hook.id: note_update} if is_on else {})
+            began = time.perf_counter()
+            next(steps)
+            times[is_on].append(time.perf_counter() - began)
+        return times
 
-    spent = [0.0]
-    seconds, steps = abreast.spawn(measure, 2)
-    shares = quartiles([100 * share for share in ratios(seconds, steps)]).strip()
-    nbytes = (root / "digested/digests.bin").stat().st_size / len(steps)
-    print(f"The digest takes {statistics.median(seconds) * 1e6:.0f} us on rank 0, and {nbytes:.0f} bytes a step")
-    print(f"  that is {shares} % of an MNIST step of {statistics.median(steps) * 1e3:.1f} ms")
+    without, digested = abreast.spawn(measure, 2)
+    added = [100 * (ratio - 1) for ratio in ratios(digested, without)]
+    eighths = [statistics.median(added[start : start + 500]) for start in range(0, len(added), 500)]
+    step = statistics.median(without) * 1e3
+    print(f"A digest of {RECORD_BYTES} bytes adds {quartiles(eighths).strip()} % to an MNIST step of {step:.1f} ms")
 
 
 def checkpoint(root):

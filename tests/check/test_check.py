@@ -235,3 +235,20 @@ def test_a_script_that_starts_its_own_workers_is_run_again_once():
     report, job = check(text, status=1)
     assert report["found"] == [("same-data", "error", line_of("# loader"))]
     assert "run again, once" in job.err
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_native_code_wrote_and_the_script_deleted_is_not_put_back():
+    report, _ = check("""
+        import shutil
+        rank, _ = join()
+        model, optimizer = wrapped()
+        for number, (x, y) in enumerate(sharded(table())):
+            step(model, optimizer, x, y)
+            if rank == 0:
+                os.makedirs(f"out/{number}")
+                os.system(f"echo weights > out/{number}/model")
+                shutil.rmtree(f"out/{number - 1}", ignore_errors=True)
+    """)
+    assert report["put_back"] == []
+    assert list(map(str, Path("out").rglob("model"))) == ["out/2/model"]

@@ -1,4 +1,4 @@
-"""Wraps torch's functions, so that a probe sees an unmodified script's calls. abreast's own code is never wrapped."""
+"""Wraps torch's functions, to see or replace an unmodified script's calls. abreast's own code is never wrapped."""
 
 import functools
 from collections.abc import Callable

@@ -2,9 +2,11 @@
 
 Before a worker overwrites, renames or removes a file, it makes a backup, which `restore` puts back after the trial.
 Files that it creates once training has begun are removed, since the next run would otherwise resume from them.
-For each file, the backup folder has its path in HASH.name and any earlier contents in HASH.copy.
+For each file, the backup folder has its path in HASH.name and any earlier contents in HASH.copy. A folder that
+the script has made is noted in HASH.folder.
 """
 
+import contextlib
 import fcntl
 import functools
 import hashlib
@@ -64,6 +66,8 @@ class FileBackup:
             path, folder_descriptor = arguments
             if folder_descriptor in (None, -1):  # Otherwise it is part of an rmtree, which was backed up as a whole.
                 self._back_up_tree(path)
+        elif event == "os.mkdir" and arguments[2] in (None, -1):
+            self._note_new_folder(os.path.realpath(os.fsdecode(arguments[0])))
         elif event == "os.rename":
             source, target = arguments[:2]
             for relative in self._back_up_tree(source):
@@ -75,6 +79,16 @@ class FileBackup:
             is_made = flags & os.O_CREAT and not os.path.lexists(path)
             if flags & (os.O_TRUNC | os.O_EXCL) or is_made or path.startswith(self._protected):
                 self._back_up(path)
+
+    def _note_new_folder(self, path: str) -> None:
+        """All that comes to lie in it is new, even if native code writes it unseen."""
+        if not os.path.lexists(path) and not path.startswith(self._trial_prefix) and is_user_file(path + os.sep):
+            is_removed = self._is_training() or path.startswith(self._protected)
+            with open(self._entry(path).with_suffix(".folder"), "ab") as file:
+                file.write(os.fsencode(path) + b"\0" if is_removed else b"")
+
+    def _entry(self, path: str | Path) -> Path:
+        return self._folder / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
 
     def _back_up_tree(self, path: Any) -> list[str]:
         """Returns the relative paths of the files in a folder, or one empty path for a single file."""
@@ -92,7 +106,7 @@ class FileBackup:
         """An error here, such as a full disk, stops the script's own operation, so that no file is lost."""
         if getattr(self._busy, "is_set", False) or path.startswith(self._trial_prefix) or not is_user_file(path):
             return
-        entry = self._folder / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+        entry = self._entry(path)
         if entry.with_suffix(".name").exists():
             return
         self._busy.is_set = True
@@ -102,6 +116,7 @@ class FileBackup:
                 if entry.with_suffix(".name").exists():
                     return
                 is_new = entry.with_suffix(".new").exists() or not os.path.lexists(path)
+                is_new = is_new or any(self._entry(one).with_suffix(".folder").exists() for one in Path(path).parents)
                 # A download, say, stays unless training rewrites it.
                 if is_new and not self._is_training() and not path.startswith(self._protected):
                     entry.with_suffix(".new").touch()
@@ -141,4 +156,8 @@ def restore(trial: Path, *, keep_new: bool = False) -> RollbackResult:
         except OSError as error:
             notify(f"{path} could not be put back as it was ({error.strerror}); any copy of it is {copy}")
             is_complete = False
+    folders = [name.read_bytes().partition(b"\0")[0] for name in (trial / "kept").glob("*.folder") if not keep_new]
+    for folder in sorted(filter(None, folders), reverse=True):
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
     return RollbackResult(sorted(restored), sorted(removed), is_complete)

@@ -22,7 +22,7 @@ class Replay(NamedTuple):
 
 def run_replay(program: Program, workers: int, run: Path, step: int, checkpoint: Path | None, *, pdb: bool) -> Replay:
     trial = Trial("abreast-replay-")
-    config = ReplayProbeConfig(trial.folder, str(run), step, checkpoint and str(checkpoint), pdb)
+    config = ReplayProbeConfig(trial.folder, str(run), step, str(checkpoint) if checkpoint else None, pdb)
     save_report = partial(trial.error_file.write_text, errors="backslashreplace")
     # A forked worker leaves this call by SystemExit, and must not clean up.
     trial.fork(partial(job.launch, program, LaunchConfig(workers), save_report), config.to_environment())

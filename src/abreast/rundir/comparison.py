@@ -118,7 +118,7 @@ class _Facts:
         loops = [as_mapping(loop) for loop in as_list(contents.get("loops"))]
         begun = [loop for loop in loops if (as_count(loop.get("first_step")) or 0) < step]
         facts = as_mapping(begun[-1].get("facts")) if begun else {}
-        self.sizes = {name: facts[name] for name in ("size", "micro") if name in facts}
+        self.sizes: dict[str, Any] = {name: facts[name] for name in ("size", "micro") if name in facts}
         self.data = {name: facts[key] for key, name in _DATA_FACTS.items() if key in facts}
         self.options: dict[str, Any] = {}
         for description in as_mapping(contents.get("attached")).values():

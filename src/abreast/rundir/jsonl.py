@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -80,6 +81,16 @@ class LogReader:
                 # A live run may complete this line at any moment, and its second half would look like damage.
                 if not lines[-1].endswith(b"\n"):
                     break
+
+    def pairs(self, pattern: re.Pattern[bytes], keys: tuple[str, str]) -> Iterator[list[tuple[Any, Any]]]:
+        """Yield an int and a float of each row. `pattern` finds their text in a line as abreast writes it."""
+        with self._recording_failure(), self._open() as file:
+            while lines := file.readlines(_BLOCK_BYTES):
+                found = pattern.findall(b"".join(lines))
+                if len(found) == len(lines):  # That is several times as fast as parsing.
+                    yield [(int(first), float(second)) for first, second in found]
+                else:
+                    yield [(row.get(keys[0]), row.get(keys[1])) for row in self._parse(lines)]
 
     def tail(self) -> list[JsonObject]:
         """Return the last rows, at a cost that does not depend on the file's size."""

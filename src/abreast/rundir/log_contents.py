@@ -1,6 +1,7 @@
 """What the rows of the three logs hold. Rows that do not follow the format are counted as bad lines and skipped."""
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from abreast.rundir.jsonl import LogReader
 LAYER_KINDS = ("gradient", "parameter", "activation")
 LAYER_STATISTICS = ("mean", "standard deviation", "largest magnitude")
 TIME_PARTS = ("data", "compute", "communication", "waiting")
+_STEP_AND_LOSS = re.compile(rb'{"step": (\d{1,18}), [^{\n]{0,80}"smoothed_loss": (-?\d+\.\d+(?:e[+-]\d+)?), "values"')
 
 
 @dataclass
@@ -79,8 +81,7 @@ class RunLogReader:
     def smoothed_losses(self, first_step: int, last_step: int) -> dict[int, float]:
         """By step, for those at which anything was logged."""
         found = {}
-        for row in chain.from_iterable(self._history.blocks()):
-            step, loss = row.get("step"), row.get("smoothed_loss")
+        for step, loss in chain.from_iterable(self._history.pairs(_STEP_AND_LOSS, ("step", "smoothed_loss"))):
             if type(step) is int and type(loss) is float and first_step <= step:
                 if step > last_step:
                     break

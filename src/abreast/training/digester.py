@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from abreast._utils.model_index import ModelIndex
 from abreast._utils.tensors import host_bytes
 from abreast.data import LocalBatch
 from abreast.engine import GradientPass
@@ -50,6 +51,7 @@ class Digester:
         self._sampler = WeightSampler(device)
         self._held: _Held | None = None
         self._arriving: torch.Tensor | None = None
+        self._model: ModelIndex | None = None
         self._last_step = 0
         self._rates: list[float] = []
         self._hyperparameters: list[Any] = []
@@ -64,10 +66,11 @@ class Digester:
         """Returns this worker's part of the data's checksum, before the script can change a micro-batch."""
         if not self._is_on:
             return 0
-        self._rates, self._hyperparameters = [], []
+        self._rates, self._hyperparameters, self._model = [], [], None
         return data_checksum(local.micro_batches)
 
     def begin_pass(self, gradients: GradientPass) -> None:
+        self._model = gradients.model
         if self._held is not None and isinstance(self._held.weights, torch.Tensor):
             self._arriving = gradients.read_back(self._held.weights)
 
@@ -84,7 +87,9 @@ class Digester:
         if self._held is not None:
             self.flush()
         self._last_step = step
-        rates, weights = self._rates, self._sampler.take(self._attached.index())
+        # The last pass's index will do, unless a buffer may have been replaced since.
+        model = self._attached.index() if self._model is None or self._model.buffers else self._model
+        rates, weights = self._rates, self._sampler.take(model)
         inputs = samples, rates[0] if rates else math.nan, _checksum(rates), _checksum(self._hyperparameters), data
         if isinstance(weights, int) and not may_have_failed:
             self._receiver(step, StepDigest(loss, weights, *inputs))
@@ -104,7 +109,7 @@ class Digester:
         if id(optimizer) not in map(id, self._attached.objects.values()):
             return
         for group in optimizer.param_groups:
-            rate = group.get("lr")
+            rate: Any = group.get("lr")
             if type(rate) is not float:  # Reading a tensor on a device would make the host wait.
                 is_readable = isinstance(rate, float | int) or (isinstance(rate, torch.Tensor) and rate.is_cpu)
                 rate = float(rate) if is_readable else math.nan

@@ -24,15 +24,16 @@ def is_plain(tensor: object) -> bool:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return False
     assert isinstance(tensor, torch.Tensor)
-    if tensor.is_meta or tensor.is_quantized or tensor.is_nested or not torch._C._has_storage(tensor):
+    try:
+        return tensor.untyped_storage().data_ptr() != 0 and not (tensor.is_quantized or tensor.is_nested)
+    except RuntimeError:  # It has no storage, as under vmap.
         return tensor.is_sparse
-    return not torch._C._functorch.is_functorch_wrapped_tensor(tensor) and tensor.untyped_storage().size() > 0
 
 
 def sketch(tensor: torch.Tensor) -> tuple[float, ...]:
     """Return random projections, which are linear in the tensor and have about its norm. It makes few torch calls."""
     with torch._C._DisableAutocast():
-        flat = tensor.detach()
+        flat = tensor.detach() if tensor.requires_grad else tensor
         if flat.dtype not in (torch.float32, torch.float64) or flat.layout is not torch.strided:
             flat = torch.view_as_real(flat.to_dense()) if flat.is_complex() else flat.to_dense()
             flat = flat if flat.dtype is torch.float64 else flat.float()
@@ -89,15 +90,25 @@ def row_digests(part: Any) -> Ids:
     """Return a digest for each row. Of a long row, only evenly spaced elements are read."""
     if not isinstance(part, torch.Tensor):
         return np.array([digest_bytes(ascii(row).encode()) for row in part], np.int64)
-    return np.array([digest_bytes(row) for row in _sampled(part)], np.int64)
+    rows = _sampled(part)
+    words = rows if rows.shape[1] % 4 else rows.view(np.uint32)
+    return np.asarray((words @ _multipliers(words.shape[1])) >> np.uint64(1), np.int64)
 
 
-def whole_digest(parts: list[Any]) -> int:
-    sums = [zlib.crc32(_sampled(part).data if torch.is_tensor(part) else ascii(part).encode()) for part in parts]
+@functools.lru_cache(256)
+def _multipliers(count: int) -> np.ndarray[Any, np.dtype[np.uint64]]:
+    """Multiplying by random numbers hashes all rows in one call."""
+    return np.random.default_rng(count).integers(1 << 64, size=count, dtype=np.uint64)
+
+
+def whole_digest(parts: list[Any], known: Mapping[int, Ids]) -> int:
+    """`known` has the rows' digests of some parts, by their ids."""
+    sums = [zlib.crc32((known[id(part)] if id(part) in known else row_digests(part)).data) for part in parts]
     return digest_bytes(repr(sums).encode())
 
 
 def _sampled(tensor: torch.Tensor) -> np.ndarray[Any, np.dtype[np.uint8]]:
-    rows = tensor.detach().reshape(max(1, rows_in(tensor)), -1)
-    stride = (rows.shape[1] // _MAX_ROW_ELEMENTS) | 1
-    return host_bytes(rows[:, ::stride]).reshape(len(rows), -1)
+    count = max(1, rows_in(tensor))
+    if (stride := (tensor.numel() // count // _MAX_ROW_ELEMENTS) | 1) > 1:
+        tensor = tensor.detach().reshape(count, -1)[:, ::stride]
+    return host_bytes(tensor).reshape(count, -1)

@@ -16,7 +16,7 @@ _MOST_ENTRIES = 64
 
 def labels_of(tensor: torch.Tensor) -> dict[str, tuple[str, ...]]:
     """By variable: its text, as for a loop over keys, or those keys of its dict under which the values stand."""
-    labels = {}
+    labels: dict[str, tuple[str, ...]] = {}
     for frame, _ in islice(walk_stack(sys._getframe()), _FRAMES):
         if callsite.is_own(frame.f_code.co_filename):
             continue

@@ -197,14 +197,16 @@ class LoaderProbe:
         parts = digests.parts_of(batch)
         count = len(drawn) if drawn is not None and len(drawn) > 1 else next(map(digests.rows_in, parts), 0)
         indices = fields = None
+        known: dict[int, Ids] = {}
         if epoch.is_detailed:
             indices = None if drawn is None else epoch.data.translate(drawn)
             whole = [part for part in parts if digests.rows_in(part) == count]
             if whole and epoch.rows < MAX_ROWS and in_order:
-                fields = np.stack([digests.row_digests(part) for part in whole], axis=1)
+                known = {id(part): digests.row_digests(part) for part in whole}
+                fields = np.stack([known[id(part)] for part in whole], axis=1)
         shapes = hash(tuple(tuple(getattr(part, "shape", ())[1:]) for part in parts))
         is_early = epoch.is_detailed or epoch.taken < 32
-        digest = digests.whole_digest(parts) if is_early else 0
+        digest = digests.whole_digest(parts, known) if is_early else 0
         emit(records.LoadedBatch(epoch.number, digest, count, drawn if is_early else None, indices, fields, shapes))
         epoch.taken += 1
         epoch.rows += count

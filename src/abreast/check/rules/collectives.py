@@ -3,7 +3,7 @@
 import ast
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, islice, zip_longest
 
 from abreast.check import source
@@ -67,25 +67,28 @@ def _permuted(observed: Observations) -> Finding | None:
     """Find calls that pair up by their shapes, but whose values have the same names in another order on each rank."""
     streams = [(call for call in log.calls() if call.labels and not call.group) for log in observed.ranks.values()]
     for _, one_round in groupby(zip(*streams, strict=False), lambda calls: calls[0].round):
-        by_rank = list(zip(*one_round, strict=True))
-        labels = [[call.labels | {"": (source.code_at(call.site),)} for call in calls] for calls in by_rank]
-        for variable in dict.fromkeys(name for own in labels[0] for name in own):
-            orders = [[name for own in calls for name in own.get(variable, ("",))] for calls in labels]
-            for rank, order in zip(observed.ranks, orders, strict=True):
-                if order != orders[0] and sorted(order) == sorted(orders[0]):
-                    at_first = next(
-                        (pair for pair in zip(orders[0], order, strict=True) if len({*pair}) > 1 and all(pair)), None
-                    )
-                    if at_first is None:
-                        continue
-                    call = next(
-                        call
-                        for call, own in zip(by_rank[0], labels[0], strict=True)
-                        if at_first[0] in own.get(variable, ())
-                    )
-                    evidence = f"{call.text} combines {at_first[0]!r} of rank 0 with {at_first[1]!r} of rank {rank}."
-                    cause = "The ranks go through the same values in different orders, as with a dict's keys."
-                    return Finding(KIND, "error", [0, rank], call.site, evidence, cause, "for key in sorted(values):")
+        first, *others = zip(*one_round, strict=True)
+        for rank, calls in zip(list(observed.ranks)[1:], others, strict=True):
+            if finding := _of_two_orders(first, calls, rank):
+                return finding
+    return None
+
+
+def _of_two_orders(first: Sequence[Collective], other: Sequence[Collective], rank: int) -> Finding | None:
+    def names(calls: Sequence[Collective], variable: str | None) -> list[tuple[str, Collective]]:
+        """Without a variable, a call's line names it."""
+        labels = [call.labels.get(variable, ("",)) if variable else (source.code_at(call.site),) for call in calls]
+        return [(name, call) for own, call in zip(labels, calls, strict=True) for name in own]
+
+    for variable in dict.fromkeys([*(name for call in first for name in call.labels), None]):
+        ours, theirs = names(first, variable), names(other, variable)
+        if sorted(name for name, _ in ours) != sorted(name for name, _ in theirs):
+            continue
+        for (one, call), (another, _) in zip(ours, theirs, strict=True):
+            if one and another and one != another:
+                evidence = f"{call.text} combines {one!r} of rank 0 with {another!r} of rank {rank}."
+                cause = "The ranks go through the same values in different orders, as with a dict's keys."
+                return Finding(KIND, "error", [0, rank], call.site, evidence, cause, "for key in sorted(values):")
     return None
 
 

@@ -98,7 +98,8 @@ def _agreement(one: Sequence[Epoch], other: Sequence[Epoch]) -> np.ndarray[tuple
     tables = [[rows.fields_by_index(epoch) for epoch in epochs if epoch.start.source] for epochs in (one, other)]
     if not all(tables) or len({fields.shape[1] for side in tables for _, fields in side}) > 1:
         return np.empty(0)
-    _, *places = np.intersect1d(*(joined([at for at, _ in side]) for side in tables), return_indices=True)
+    indices = [joined([at for at, _ in side]) for side in tables]
+    _, *places = np.intersect1d(indices[0], indices[1], return_indices=True)
     first, second = (
         np.concatenate([fields for _, fields in side])[at] for side, at in zip(tables, places, strict=True)
     )

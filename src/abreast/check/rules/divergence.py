@@ -56,7 +56,9 @@ def _differs_after_step(name: str, steps: StepsByRank) -> bool:
 def _of_gradients(weight: WeightInfo, steps: StepsByRank) -> Cause | None:
     name, first = weight.name, first_of(steps)
     applied = {rank: step.applied for rank, step in steps.items()}
-    reduced_differ = _gradients_differ(name, {rank: step.reduced or step.local for rank, step in steps.items()})
+    reduced_differ = _gradients_differ(
+        name, {rank: step.reduced or step.used or step.local for rank, step in steps.items()}
+    )
     calls = [call for call in first.calls if call.payload == "gradients"]
     in_time = [call for call in calls if call.phase != "after update"]
     if any(name in own for own in applied.values()):

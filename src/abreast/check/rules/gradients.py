@@ -47,12 +47,10 @@ def check(observed: Observations) -> Iterator[RuleResult]:
 
 def _beside_one_worker(observed: Observations, shares: list[float] | None) -> FirstSteps | None:
     """There is nothing to compare with if the ranks' first gradients are not averaged, as in local SGD."""
-    alone = observed.alone and next(observed.alone.steps(), None)
-    return (
-        FirstSteps(observed, observed.alone, alone, shares)
-        if observed.alone and alone and shares and all(share > 1e-3 * max(shares) for share in shares)
-        else None
-    )
+    if observed.alone is None or not shares or min(shares) < 1e-3 * max(shares):
+        return None
+    step = next(observed.alone.steps(), None)
+    return FirstSteps(observed, observed.alone, step, shares) if step else None
 
 
 def _shares(steps: StepsByRank) -> list[float] | None:

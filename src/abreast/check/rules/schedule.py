@@ -17,6 +17,7 @@ def check(observed: Observations) -> Iterator[RuleResult]:
     by_optimizer = _idle(log)
     for optimizer, (idle, total) in by_optimizer.items():
         if total > idle >= max(_MIN_IDLE, _MIN_SHARE * total):
+            alone_idle, alone_total = (_idle(observed.alone) if observed.alone else {}).get(optimizer, (0, 0))
             last = first_of(observed.early_steps[-1])
             evidence = f"The last {idle:,} of {total:,} updates have a learning rate of 0."
             cause, fix = "The schedule is shorter than the training.", "total_steps = epochs * len(loader)"
@@ -25,9 +26,7 @@ def check(observed: Observations) -> Iterator[RuleResult]:
                     f"The scheduler takes {workers} steps for each update. Accelerate steps it once for each process."
                 )
                 fix = "total_steps *= accelerator.num_processes  # or do not prepare the scheduler"
-            elif (alone := _idle(observed.alone).get(optimizer) if observed.alone else None) and alone[
-                0
-            ] < _MIN_IDLE < alone[1] - (total - idle):
+            elif alone_idle < _MIN_IDLE and alone_total > total:
                 cause = "On one worker it does not run out, so its length is divided by the workers once too often."
             yield Finding(KIND, "warning", list(observed.trainers), last.scheduler or optimizer, evidence, cause, fix)
     if not by_optimizer:

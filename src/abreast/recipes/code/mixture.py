@@ -29,8 +29,8 @@ class Mixture:
 
     def chances(self, text: bytes) -> Chances:
         scores = WEIGHTS @ self.evidence(text)
-        chances: Chances = np.exp(scores - scores.max())
-        return chances / chances.sum()
+        odds = np.exp(scores - scores.max())
+        return np.asarray(odds / odds.sum())
 
     def evidence(self, text: bytes) -> NDArray[np.float64]:
         """Rows with a number for each byte: two from the model, and the others from the file."""

@@ -45,7 +45,8 @@ class BufferProbe:
         """Return the buffers whose flow into the output is to be traced in this call."""
         if self._seen.get(id(module)) == self._budget.passes or self._budget.is_library:
             return {}
-        self._seen[id(module)], traced = self._budget.passes, {}
+        self._seen[id(module)] = self._budget.passes
+        traced: dict[str, torch.Tensor] = {}
         owners = [owner for owner in module.modules() if not isinstance(owner, _NormBase)]
         for number, owner in enumerate(owners):
             for key, buffer in owner._buffers.items():

@@ -72,7 +72,9 @@ class ForwardProbe:
         if self._budget.is_out_of_time:
             self._budget.wait_to_be_killed()
         site, grad_enabled = user_site(), torch.is_grad_enabled()
-        self._weights.has_modules |= any(parameter.requires_grad for parameter in module.parameters())
+        self._weights.has_modules = self._weights.has_modules or any(
+            parameter.requires_grad for parameter in module.parameters()
+        )
         if not self._budget.steps:
             self.has_batch_norm |= any(isinstance(one, _BatchNorm) and one.training for one in module.modules())
         parts = [part for part in digests.parts_of(arguments) if torch.is_tensor(part) and digests.rows_in(part)]
@@ -84,8 +86,9 @@ class ForwardProbe:
         if self._calls[site] < _MAX_CALLS:
             self._calls[site] += 1
             self._rows[site] += len(first)
-            rows = digests.row_digests(first) if self._rows[site] <= MAX_ROWS else None
-            digest = digests.whole_digest([part for part in parts if part.grad_fn is None])
+            own = digests.row_digests(first)
+            digest = digests.whole_digest([part for part in parts if part.grad_fn is None], {id(first): own})
+            rows = own if self._rows[site] <= MAX_ROWS else None
             is_slice = first.untyped_storage().nbytes() >= 2 * first.nbytes
             emit(ModelInput(name, site, digest, len(first), rows, grad_enabled, module.training, is_slice))
 

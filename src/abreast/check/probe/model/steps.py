@@ -140,7 +140,9 @@ class StepProbe:
         self._hooks.close()
         self._hooked.clear()
         trained = {name: weight for name, weight in self._weights.tracked().items() if name in self.current.local}
-        self.current.reduced = gradients_of(trained)
+        # Later on, the optimizer's view of gradients that DDP has averaged will do.
+        is_seen_later = self.budget.steps >= EARLY_STEPS and self._is_synced and self._weights.optimizers
+        self.current.reduced = {} if is_seen_later else gradients_of(trained)
         self.current.elements = sum(weight.numel() for weight in trained.values())
         if self.budget.passes in _TRACED_PASSES:
             self._rng.trace_loop()
