@@ -54,9 +54,8 @@ class AttemptRecorder:
             with self._writing():
                 self._folder.remove_summary(self.document["id"])
                 self._logs = Logs(self._folder.path, len(attempts) - 1, step, lengths)
-                is_fork_point = self.document.get("fork", {}).get("step") == step
-                if is_fork_point or "changed" in placement or not self.document["settings"]["exact"]:
-                    self._logs.digests.drop_after(step)  # The steps that follow need not repeat the earlier ones.
+                if not self._should_repeat_bits():
+                    self._logs.digests.drop_after(step)
                 gaps = self._logs.describe_gaps(lengths)
             if gaps and not is_copy:
                 cause = f"the logs in {self._folder.path} are shorter than they were at step {step}"
@@ -64,6 +63,13 @@ class AttemptRecorder:
         self._trackers.call("start", copy.deepcopy(self.document))
         for line in self._held:
             self._write_history(line)
+
+    def _should_repeat_bits(self) -> bool:
+        """Whether steps that are done again have to match. Of other settings, the user has been told already."""
+        *earlier, now = self.document["attempts"]
+        has_same_settings = bool(earlier) and earlier[-1].get("settings") == now["settings"]
+        is_fork_point = self.document.get("fork", {}).get("step") == now["from_step"]
+        return has_same_settings and now["settings"]["exact"] and not ("changed" in now or is_fork_point)
 
     def log(self, step: int, samples: int, tokens: float, loss: float | None, values: dict[str, float | str]) -> None:
         line = {"step": step, "samples": samples, "tokens": tokens, "smoothed_loss": loss, "values": values}

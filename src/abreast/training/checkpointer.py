@@ -14,6 +14,7 @@ import torch
 from torch.optim import Optimizer
 
 from abreast._utils.tensors import digest
+from abreast.accelerator import Readback
 from abreast.checkpoint import compatibility, state
 from abreast.checkpoint.files.staging import StagedFile, Stager, require_storable
 from abreast.checkpoint.files.writer import CheckpointWriter
@@ -138,10 +139,11 @@ class Checkpointer:
         with self._sharding.gathered_on_rank_zero(wanted=needs_snapshot):
             if self._writer is not None:
                 self._writer.poll()
-                if needs_snapshot:  # It waits for the device anyway.
-                    self._logger.digester.flush()
                 is_new = self._state.step > self._saved_step or self._best.unsaved is not None
-                snapshot = needs_snapshot and self._take_snapshot(describe_batch(loop, next_batch))
+                if needs_snapshot:
+                    self._logger.digester.before_wait(Readback().copy)
+                if snapshot := needs_snapshot and self._take_snapshot(describe_batch(loop, next_batch)):
+                    self._logger.digester.after_wait()
                 if snapshot and is_due and is_new:
                     self._write_snapshot()
         if signal in STOPS or must_save:

@@ -71,11 +71,15 @@ class Digester:
 
     def begin_pass(self, gradients: GradientPass) -> None:
         self._model = gradients.model
-        if self._held is not None and isinstance(self._held.weights, torch.Tensor):
-            self._arriving = gradients.read_back(self._held.weights)
+        if self._held is not None:
+            self.before_wait(gradients.read_back)
 
-    def after_report(self) -> None:
-        """The pass has waited for its device."""
+    def before_wait(self, copy_to_host: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """The caller is going to wait for the device anyway, and will then call `after_wait`."""
+        if self._held is not None and isinstance(self._held.weights, torch.Tensor):
+            self._arriving = copy_to_host(self._held.weights)
+
+    def after_wait(self) -> None:
         if self._held is not None:
             self._held = self._held if self._arriving is None else self._held._replace(weights=self._arriving)
             self.flush()

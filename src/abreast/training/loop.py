@@ -151,7 +151,7 @@ class Loop:
         if step.passes:
             activity += f", loop {step.passes + 1} over its batch"
         report, pace = gradients.report(), None
-        parts.digester.after_report()
+        parts.digester.after_wait()
         if parts.engine.collectives.has_seen_one:
             parts.balancer.stop_dealing()
         if not step.passes:

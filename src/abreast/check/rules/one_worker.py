@@ -10,7 +10,7 @@ import numpy as np
 from abreast.check import source
 from abreast.check.findings import Finding
 from abreast.check.observations import Observations, ProcessLog, first_of
-from abreast.check.records import Ids, RandomDraw, Sketches, TrainingStep, joined
+from abreast.check.records import BackwardPass, Ids, RandomDraw, Sketches, TrainingStep, joined
 from abreast.report.wording import plural
 
 _ROUNDING = 0.03  # With 16 bits, a gradient changes by about a hundredth with the way in which it is added up.
@@ -30,32 +30,24 @@ class FirstSteps:
 
         It is None for a term that is no mean over the rank's own rows, such as one over gathered rows.
         """
-        sides = [list(zip(self._shares, self._steps.values(), strict=True)), [(self._own_share(), self._step)]]
-        passes = [[(share, backward) for share, step in side for backward in step.passes] for side in sides]
-        if len({len(backward.terms) for side in passes for _, backward in side}) > 1:
-            return []
+        many = [
+            (share, one) for share, step in zip(self._shares, self._steps.values(), strict=True) for one in step.passes
+        ]
+        alone = [(self._own_share(), backward) for backward in self._step.passes]
+        counts = {len(backward.terms) for _, backward in many + alone}
         ratios: list[float | None] = []
-        for index in range(len(passes[1][0][1].terms)):
-            terms = [[(share, backward.terms[index], backward.rows) for share, backward in side] for side in passes]
-            many, one = (
-                sum(share * term.factor * term.items / term.count for share, term, _ in side if term.count)
-                for side in terms
-            )
-            items = [fmean(term.items / (rows or math.nan) for _, term, rows in side) for side in terms]
-            is_own_mean = (
-                all(term.items > 1 for side in terms for _, term, _ in side) and 0.7 < items[0] / items[1] < 1.4
-            )
-            ratios.append(many / one if is_own_mean and one and math.isfinite(many / one) else None)
+        for index in range(counts.pop() if len(counts) == 1 else 0):
+            (weight, items), (own_weight, own_items) = _weigh(many, index), _weigh(alone, index)
+            is_comparable = 0.7 < items / own_items < 1.4 and own_weight and math.isfinite(weight / own_weight)
+            ratios.append(weight / own_weight if is_comparable else None)
         return ratios
 
     def compare(self) -> Finding | None:
         workers, gradients = len(self._steps), self._gradients()
         ratios = self.term_ratios()
         terms = [ratio for ratio in ratios if ratio and not self._is_made_up_for(ratio, _SAME_WEIGHT)]
-        many, one = (
-            sum(each.rows for step in side for each in step.passes) for side in (self._steps.values(), [self._step])
-        )
-        if many != one and len(terms) == len(ratios):
+        rows = sum(backward.rows for step in self._steps.values() for backward in step.passes)
+        if rows != sum(backward.rows for backward in self._step.passes) and len(terms) == len(ratios):
             terms = []  # With a batch that grows, a whole loss that grows too is like a rate that is scaled.
         evidence = ""
         if gradients is not None:
@@ -78,10 +70,8 @@ class FirstSteps:
             cause = "A factor for the number of workers is applied to a term that the averaging already gets right."
             fix = "loss = summed * dist.get_world_size() / global_count + own_mean  # scale only the sum"
         elif gathers:
-            site, cause = (
-                gathers[-1].site,
-                "The loss uses gathered rows, and no gradient flows back through the gather.",
-            )
+            site = gathers[-1].site
+            cause = "The loss uses gathered rows, and no gradient flows back through the gather."
             fix = "rows = torch.cat(torch.distributed.nn.all_gather(own))  # this one has a gradient"
         elif is_parallel:
             cause = "The loss is scaled by the number of workers, or is a sum that the ranks' average divides by it."
@@ -115,6 +105,15 @@ class FirstSteps:
         gradients = _flat(first.used, names), _flat(step.used, names)
         is_usable = np.isfinite(gradients).all() and gradients[1].any()
         return gradients if has_same_rows and has_same_weights and is_usable else None
+
+
+def _weigh(passes: list[tuple[float, BackwardPass]], index: int) -> tuple[float, float]:
+    """Return one term's weight in the update, and its items for each row. Both are NaN if it is no mean."""
+    terms = [(share, backward.terms[index], backward.rows) for share, backward in passes]
+    if not all(term.items > 1 and rows for _, term, rows in terms):
+        return math.nan, math.nan
+    weight = sum(share * term.factor * term.items / term.count for share, term, _ in terms)
+    return weight, fmean(term.items / rows for _, term, rows in terms)
 
 
 def _rows(log: ProcessLog, step: TrainingStep) -> Ids:
