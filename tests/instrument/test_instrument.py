@@ -1,6 +1,8 @@
 """What the checker and the studies share: the probes' config, the wrappers, and the runner of a trial."""
 
 import os
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +13,7 @@ from jobs import script
 
 from abreast._utils.patching import observe, patch
 from abreast.instrument.trial import ProbeConfig, Trial
+from abreast.launch import file_rollback
 
 
 @dataclass(frozen=True)
@@ -73,3 +76,19 @@ def test_a_trial_kills_a_job_that_takes_too_long():
     with pytest.raises(TimeoutError):
         trial.wait(lambda: False, 0.1, 0.02)
     assert set(psutil.Process().children()) <= before
+
+
+def test_what_native_code_wrote_to_a_new_folder_goes_and_what_it_moved_there_stays():
+    Path("trial").mkdir()
+    Path("notes").write_text("weeks of work")
+    text = """
+        import os, pathlib
+        from abreast.launch.file_rollback import FileBackup
+        FileBackup(pathlib.Path("trial"), lambda: True).install()
+        os.makedirs("out/new")
+        os.makedirs("out/old")
+        os.system("echo weights > out/new/model; mv notes out/old")
+    """
+    subprocess.run([sys.executable, script(text)], check=True)
+    assert file_rollback.restore(Path("trial")).removed == [Path("out/new/model").resolve()]
+    assert sorted(map(str, Path("out").rglob("*"))) == ["out/old", "out/old/notes"]

@@ -156,8 +156,21 @@ def restore(trial: Path, *, keep_new: bool = False) -> RollbackResult:
         except OSError as error:
             notify(f"{path} could not be put back as it was ({error.strerror}); any copy of it is {copy}")
             is_complete = False
-    folders = [name.read_bytes().partition(b"\0")[0] for name in (trial / "kept").glob("*.folder") if not keep_new]
-    for folder in sorted(filter(None, folders), reverse=True):
-        with contextlib.suppress(OSError):
-            os.rmdir(folder)
+    if not keep_new:
+        removed += _remove_new_folders(trial)
     return RollbackResult(sorted(restored), sorted(removed), is_complete)
+
+
+def _remove_new_folders(trial: Path) -> list[Path]:
+    """Returns the files that native code had written there. An older file was moved there unseen, and stays."""
+    removed = []
+    notes = {note.read_bytes().partition(b"\0")[0]: note for note in (trial / "kept").glob("*.folder")}
+    for name in sorted(filter(None, notes), reverse=True):
+        with contextlib.suppress(OSError):
+            folder, made = Path(os.fsdecode(name)), notes[name].stat().st_mtime_ns
+            for path in folder.iterdir():
+                if not path.is_dir() and path.lstat().st_mtime_ns >= made:
+                    path.unlink()
+                    removed.append(path)
+            folder.rmdir()
+    return removed
