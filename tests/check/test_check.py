@@ -252,3 +252,20 @@ def test_a_checkpoint_that_native_code_wrote_and_the_script_deleted_is_not_put_b
     """)
     assert report["put_back"] == []
     assert list(map(str, Path("out").rglob("model"))) == ["out/2/model"]
+
+
+def test_the_run_on_one_worker_does_not_resume_from_the_checkpoint_of_the_first():
+    report, _ = check("""
+        rank, world = join()
+        model, optimizer = wrapped()
+        if not os.path.exists("out/last.pt"):
+            for x, y in sharded(table(), 16 // world):
+                optimizer.zero_grad()
+                (model(x).square().mean() / world).backward()
+                optimizer.step()
+            if rank == 0:
+                os.mkdir("out")
+                torch.save(world, "out/last.pt")
+    """)
+    assert [kind for kind, *_ in report["found"]] == ["gradient-scale"]
+    assert torch.load("out/last.pt") == 2

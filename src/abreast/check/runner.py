@@ -15,15 +15,14 @@ from abreast.check.records import CpuSubstitute, RunStarted, TemporaryFile
 from abreast.check.rules import data, randomness, registry
 from abreast.errors import notify
 from abreast.instrument.trial import Trial
-from abreast.launch import job
+from abreast.launch import file_rollback, job
 from abreast.launch.config import LaunchConfig, OutputConfig
 from abreast.launch.worker.programs import TemplatedScript
 from abreast.report.wording import plural
 
 _STRAGGLER_SECONDS = 2.0
-_ALONE_SLOWDOWN = (
-    2  # A script that insists on several workers may wait for them, so its trial on one has a short limit.
-)
+# A script that insists on several workers may wait for them, so its trial on one has a short limit.
+_ALONE_SLOWDOWN = 2
 
 _NEEDS_A_GPU = re.compile(r"cuda|nccl|nvidia|no gpu|accelerator", re.IGNORECASE)
 
@@ -135,6 +134,8 @@ def run_check(options: CheckOptions) -> CheckReport:
         notify("it is also run on 1 worker, for comparison")
         timeout = _ALONE_SLOWDOWN * (time.monotonic() - began) + _STRAGGLER_SECONDS
         trials.append(CheckTrial(replace(options, workers=1, quiet=True, seconds=options.seconds / 4, timeout=timeout)))
+        # The script would otherwise resume from a checkpoint that its first run has left.
+        file_rollback.remove_new(main_trial.folder, file_rollback.FileBackup(trials[-1].folder, lambda: True))
         observed.single_worker = trials[-1].run(copies=1)
     try:
         return CheckReport(observed, main_trial)

@@ -78,7 +78,7 @@ class FileBackup:
             path = os.path.realpath(os.fsdecode(path))
             is_made = flags & os.O_CREAT and not os.path.lexists(path)
             if flags & (os.O_TRUNC | os.O_EXCL) or is_made or path.startswith(self._protected):
-                self._back_up(path)
+                self.back_up(path)
 
     def _note_new_folder(self, path: str) -> None:
         """All that comes to lie in it is new, even if native code writes it unseen."""
@@ -95,14 +95,14 @@ class FileBackup:
         parent, name = os.path.split(os.path.abspath(os.fsdecode(path)))
         root = os.path.join(os.path.realpath(parent), name)
         if os.path.islink(root) or not os.path.isdir(root):
-            self._back_up(root)
+            self.back_up(root)
             return [""]
         files = [file for file in Path(root).rglob("*") if file.is_symlink() or not file.is_dir()]
         for file in files:
-            self._back_up(os.fspath(file))
+            self.back_up(os.fspath(file))
         return [os.fspath(file.relative_to(root)) for file in files]
 
-    def _back_up(self, path: str) -> None:
+    def back_up(self, path: str) -> None:
         """An error here, such as a full disk, stops the script's own operation, so that no file is lost."""
         if getattr(self._busy, "is_set", False) or path.startswith(self._trial_prefix) or not is_user_file(path):
             return
@@ -139,38 +139,43 @@ class RollbackResult(NamedTuple):
 
 def restore(trial: Path, *, keep_new: bool = False) -> RollbackResult:
     """Puts the user's files back. Call it once the trial's processes have ended."""
-    restored, removed = [], []
+    restored = []
     is_complete = True
-    for name in (trial / "kept").glob("*.name"):
-        path, copy = Path(os.fsdecode(name.read_bytes())), name.with_suffix(".copy")
+    for copy in (name.with_suffix(".copy") for name in (trial / "kept").glob("*.name")):
+        if not os.path.lexists(copy):
+            continue
+        path = Path(os.fsdecode(copy.with_suffix(".name").read_bytes()))
         try:
-            if os.path.lexists(copy):
-                if copy.is_symlink() or path.is_symlink():
-                    path.unlink(missing_ok=True)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(copy, path, follow_symlinks=False)
-                restored.append(path)
-            elif os.path.lexists(path) and not keep_new:
-                path.unlink()
-                removed.append(path)
+            if copy.is_symlink() or path.is_symlink():
+                path.unlink(missing_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(copy, path, follow_symlinks=False)
+            restored.append(path)
         except OSError as error:
             notify(f"{path} could not be put back as it was ({error.strerror}); any copy of it is {copy}")
             is_complete = False
-    if not keep_new:
-        removed += _remove_new_folders(trial)
-    return RollbackResult(sorted(restored), sorted(removed), is_complete)
+    return RollbackResult(sorted(restored), [] if keep_new else remove_new(trial), is_complete)
 
 
-def _remove_new_folders(trial: Path) -> list[Path]:
-    """Returns the files that native code had written there. An older file was moved there unseen, and stays."""
-    removed = []
+def remove_new(trial: Path, backup: FileBackup | None = None) -> list[Path]:
+    """Removes the files that a trial has made. With a later trial's `backup`, they are back once that has ended."""
+    names = (trial / "kept").glob("*.name")
+    paths = {Path(os.fsdecode(name.read_bytes())) for name in names if not os.path.lexists(name.with_suffix(".copy"))}
     notes = {note.read_bytes().partition(b"\0")[0]: note for note in (trial / "kept").glob("*.folder")}
-    for name in sorted(filter(None, notes), reverse=True):
+    folders = {Path(os.fsdecode(name)): note.stat().st_mtime_ns for name, note in notes.items() if name}
+    for folder, made in folders.items():
+        with contextlib.suppress(OSError):  # Native code writes unseen. An older file was moved there, and stays.
+            paths |= {path for path in folder.iterdir() if not path.is_dir() and path.lstat().st_mtime_ns >= made}
+    removed = []
+    for path in sorted(filter(os.path.lexists, paths)):
+        try:
+            if backup:
+                backup.back_up(os.fspath(path))
+            path.unlink()
+            removed.append(path)
+        except OSError as error:
+            notify(f"{path}, which the script has made, could not be removed ({error.strerror})")
+    for folder in sorted(folders, reverse=True):
         with contextlib.suppress(OSError):
-            folder, made = Path(os.fsdecode(name)), notes[name].stat().st_mtime_ns
-            for path in folder.iterdir():
-                if not path.is_dir() and path.lstat().st_mtime_ns >= made:
-                    path.unlink()
-                    removed.append(path)
             folder.rmdir()
     return removed
