@@ -14,7 +14,7 @@ from abreast.recipes.code.tokens import BYTES
 Places = NDArray[np.intp]
 
 IS_WORD = np.array([chr(byte).isalnum() or byte == ord("_") or byte > 127 for byte in range(BYTES)])
-WEIGHTS = np.array([0.98, -0.09, 0.36, 0.82, 1.04, 1.56, 0.81, 1.37])
+WEIGHTS = np.array([0.97, -0.09, 0.35, 0.82, 1.05, 1.56, 0.81, 1.38])
 """One for each row of `evidence`. `benchmarks/autocomplete.py --fit` finds them, on the training files."""
 
 _FILE_BYTES = 1 << 16
