@@ -149,6 +149,7 @@ def test_another_folder_is_explained():
     assert "not a run of the code recipe" in complete("runs/toy", "x", status=2)
 
 
+@pytest.mark.slow
 def test_keystrokes_are_saved_alike_on_any_workers(trained):
     def typed(*options):
         return json.loads(launch(trained[0], "--json", *options, command="keystrokes").out)
