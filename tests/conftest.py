@@ -1,10 +1,13 @@
 import os
+import signal
 
 import pytest
 
 pytest.register_assert_rewrite("cases", "commands", "jobs", "workers")
 # Workers that share two cores are unequal by chance. The tests of dealing by speed turn it on again.
 os.environ["ABREAST_BALANCE"] = "0"
+# A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -67,7 +67,6 @@ def test_runs_one_after_another_leave_no_mapping_or_descriptor():
 
 def test_a_wait_releases_the_gil_and_yields_to_signals(tmp_path):
     def work():
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
         with abreast.start() as run:
             if run.rank == 0:
                 while not (tmp_path / "interrupted").exists():

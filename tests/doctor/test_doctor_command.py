@@ -60,7 +60,6 @@ def doctor(*arguments, status, variables):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
 def test_it_passes_on_two_hosts_whatever_is_around_it():
     ssh = Path(script('#!/bin/sh\nfor command; do :; done\nexec sh -c "$command"', "ssh"))
     ssh.chmod(0o755)

@@ -246,7 +246,6 @@ def test_a_second_job_on_a_live_folder_is_refused_on_all_its_workers(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 def test_a_signal_to_any_worker_saves_at_the_steps_end(number, tmp_path):
     def work():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             with abreast.start(tmp_path / "run") as run:
                 plain(run, lambda run: run.step == 3 and rank() == 1 and os.kill(os.getpid(), number))
