@@ -76,6 +76,7 @@ class DataHistory:
         self.shared_slices: set[Site] = set()
         self._unshared: list[Epoch] = []  # This and the next have what has been scored since the last backward pass.
         self._unshared_slices: set[Site] = set()
+        self._shared_at_fetch: list[records.ResultsShared | None] = []  # For each of `_unshared`, at the last batch.
         self._draws: list[RandomDraw] = []
         self._fetched: dict[int, list[LoadedBatch]] = defaultdict(list)
         self._inputs: list[ModelInput] = []
@@ -96,7 +97,11 @@ class DataHistory:
                 epoch.shared = max(record, epoch.shared or record)
         elif isinstance(record, records.BackwardMark):
             self._has_computed, self.last_backward = True, record.site
-            self._unshared, self._unshared_slices = [], set()
+            if self._fetched and not self.epochs[next(reversed(self._fetched))].scored_at:
+                # What has been shared since this training batch came, such as its token count, is no evaluation's.
+                for epoch, shared in zip(self._unshared, self._shared_at_fetch, strict=False):
+                    epoch.shared = shared
+            self._unshared, self._unshared_slices, self._shared_at_fetch = [], set(), []
             self._backwards += 1
             self.passes += 1
             self._sort_inputs(trains=True)
@@ -126,6 +131,7 @@ class DataHistory:
         elif isinstance(record, EpochEnd):
             epoch.end = record
         else:
+            self._shared_at_fetch = [other.shared for other in self._unshared]
             epoch.taken += 1
             epoch.rows += max(1, record.size)
             if epoch.taken <= _FIRST_BATCHES or (epoch.start.source and epoch.rows <= _MAX_ROWS):

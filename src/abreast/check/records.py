@@ -144,7 +144,7 @@ class ResultsShared(NamedTuple):
 
 class BufferState(NamedTuple):
     name: str  # What follows its "#" only tells namesakes apart.
-    passes: int
+    moment: tuple[int, bool]  # The backward passes so far, and whether the module is in training mode.
     shape: tuple[int, ...]
     sketch: tuple[float, ...]
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 
 from abreast.check import distances
 from abreast.check.findings import Checked, Finding, RuleResult
@@ -14,10 +15,10 @@ _ROUNDING = 1e-5
 
 
 def check(observed: Observations) -> Iterator[RuleResult]:
-    states: dict[str, dict[int, dict[int, BufferState]]] = defaultdict(lambda: defaultdict(dict))
+    states: dict[str, dict[tuple[int, bool], dict[int, BufferState]]] = defaultdict(lambda: defaultdict(dict))
     for rank, log in observed.trainers.items():
         for state in log.all(BufferState):
-            states[state.name][state.passes][rank] = state
+            states[state.name][state.moment][rank] = state
     reads = {read.name: read.site for read in observed.from_all_processes(BufferRead)}
     if local := [name for name in states if name in reads and _stays_apart(list(states[name].values()))]:
         names = list(dict.fromkeys(name.partition("#")[0] for name in local))
@@ -35,9 +36,13 @@ def check(observed: Observations) -> Iterator[RuleResult]:
     yield Checked(KIND, f"{plural(len(states), 'buffer')} that training changed, apart from those of norm layers")
 
 
-def _stays_apart(by_pass: list[dict[int, BufferState]]) -> bool:
-    """One that is averaged now and then agrees at some pass. One that changes its shape is a cache."""
-    shared = [{rank: state.sketch for rank, state in own.items()} for own in by_pass if len(own) > 1]
-    shapes = {state.shape for own in by_pass for state in own.values()}
+def _stays_apart(moments: list[dict[int, BufferState]]) -> bool:
+    """One that is averaged now and then agrees at some moment. One that changes its shape is a cache.
+
+    Where rank 0's copy has not changed, agreement is no average: DDP has sent that copy to all, as in an evaluation.
+    """
+    sketches = [{rank: state.sketch for rank, state in own.items()} for own in moments]
+    shared = [own for before, own in pairwise([{}, *sketches]) if len(own) > 1 and own.get(0) != before.get(0)]
+    shapes = {state.shape for own in moments for state in own.values()}
     apart = [distances.spread(own) > _ROUNDING * distances.total_size(own.values()) for own in shared]
     return len(shapes) == 1 and sum(apart) > 1 and all(apart[apart.index(True) :])

@@ -24,7 +24,7 @@ _TRACED_CALLS = 2
 class BufferProbe:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self._seen: dict[int, int] = {}  # For the id of each outermost module, the pass in which it was last called.
+        self._seen: dict[int, tuple[int, bool]] = {}  # For the id of each outermost module, its last call's moment.
         self._first: Sketches = {}
         self._changed: set[str] = set()
         self._traces: Counter[str] = Counter()
@@ -32,7 +32,7 @@ class BufferProbe:
     @transparent
     def call(self, module: nn.Module, forward: Callable[[], Any]) -> Any:
         """Call an outermost module. Its buffers are read before DDP can overwrite them with rank 0's."""
-        is_due = self._budget.passes < (EARLY_STEPS if self._changed else _WATCHED_PASSES) and module.training
+        is_due = self._budget.passes < (EARLY_STEPS if self._changed else _WATCHED_PASSES)
         if not is_due or not (buffers := self._record(module)):
             return forward()
         with _DataFlow(buffers) as flow:
@@ -43,9 +43,10 @@ class BufferProbe:
     @guarded(KIND)
     def _record(self, module: nn.Module) -> dict[str, torch.Tensor]:
         """Return the buffers whose flow into the output is to be traced in this call."""
-        if self._seen.get(id(module)) == self._budget.passes or self._budget.is_library:
+        moment = self._budget.passes, module.training
+        if self._seen.get(id(module)) == moment or self._budget.is_library:
             return {}
-        self._seen[id(module)] = self._budget.passes
+        self._seen[id(module)] = moment
         traced: dict[str, torch.Tensor] = {}
         owners = [owner for owner in module.modules() if not isinstance(owner, _NormBase)]
         for number, owner in enumerate(owners):
@@ -53,13 +54,14 @@ class BufferProbe:
                 name = f"{type(owner).__name__}.{key}#{type(module).__name__}{number}"
                 if buffer is None or not is_plain(buffer) or buffer.is_sparse:
                     continue
-                if name in self._changed or self._budget.passes < _WATCHED_PASSES:
+                if name in self._changed or (module.training and self._budget.passes < _WATCHED_PASSES):
                     now = sketch(buffer)
                     if self._first.setdefault(name, now) != now or name in self._changed:
                         self._changed.add(name)
-                        emit(BufferState(name, self._budget.passes, tuple(buffer.shape), now))
-                        self._traces[name] += 1
-                        traced |= {name: buffer} if self._traces[name] <= _TRACED_CALLS else {}
+                        emit(BufferState(name, moment, tuple(buffer.shape), now))
+                        if module.training and self._traces[name] < _TRACED_CALLS:
+                            self._traces[name] += 1
+                            traced[name] = buffer
         is_compiled = any(hasattr(owner, "_orig_mod") or owner._compiled_call_impl for owner in owners)
         return {} if is_compiled else traced
 
