@@ -7,6 +7,7 @@ join()
 model, optimizer = wrapped()
 for number, (x, y) in enumerate(sharded(table(96))):
     step(model, optimizer, x, y)
+    torch.distributed.all_reduce(torch.bincount(y, minlength=2).float())  # It has the shape of the last bias.
     if number == 1:
         exported = model.to(torch.bfloat16).state_dict()  # here
         model.to(torch.float32)

@@ -81,7 +81,8 @@ def _different(observed: Observations, loader: EpochsByRank, alone: Sequence[Epo
         if not is_divided or not len(between) or len(between) != len(within):
             return None
         fields = rows.fields_by_index(own[0])[1]
-        identifies = (between == 1) & [len(np.unique(column)) > len(column) / 2 for column in fields.T]
+        # The samples are the same if a field that tells them apart agrees about as often as its augmentation allows.
+        identifies = (between > 0.6 * within) & [len(np.unique(column)) > len(column) / 2 for column in fields.T]
         if not identifies.any() or not (differing := np.flatnonzero((between < 0.9) & (within == 1))).size:
             return None
         column, share = differing[0], 1 - between[differing[0]]
