@@ -36,7 +36,6 @@ def become(request, answers, *streams):
     for target, stream in enumerate(streams):
         os.dup2(stream, target)
         os.close(stream)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     if request["namespace"]:
         with open(f"/run/netns/{request['namespace']}") as namespace:
             assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
