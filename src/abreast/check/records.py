@@ -174,6 +174,7 @@ class Collective:
     in_join: bool = False
     elements: int = 0
     payload: Payload = ""
+    is_guessed: bool = False  # The payload is known only by the tensor's size.
     phase: Literal["forward", "backward", "before update", "after update"] = "forward"
     seconds: float = 0.0
     is_pending: bool = False  # It is asynchronous, and was not waited for before the update.

@@ -91,7 +91,7 @@ class CollectiveProbe:
         tensors = list(filter(torch.is_tensor, sent if isinstance(sent, list) else [sent]))
         self._add_to_step(call, tensors)
         # After the update, what only has a weight's shape may well be a metric.
-        may_be_results = not call.payload or (call.phase == "after update" and self._weight_id is None)
+        may_be_results = not call.payload or (call.phase == "after update" and call.is_guessed)
         if may_be_results and ("reduce" in name or "gather" in name or "all_to_all" in name):
             self._on_results(call, tensors)
         self._write(call)
@@ -113,13 +113,14 @@ class CollectiveProbe:
             return
         call.elements = sum(tensor.numel() for tensor in tensors)
         call.payload, weight = self._identify(tensors[0], call.elements / max(1, steps.current.elements))
-        self._weight_id = None if weight is None else id(weight)
+        call.is_guessed = weight is None
+        self._weight_id = None if call.is_guessed else id(weight)
         steps.mark_progress(is_synced=bool(call.payload))
         if steps.in_backward:
             call.phase = "backward"
         elif call.payload:
             call.phase = "after update" if steps.has_updated(weight) else "before update"
-            is_late_copy = weight is None and call.phase == "after update"
+            is_late_copy = call.is_guessed and call.phase == "after update"
             if is_late_copy and all(tracked.grad is None for tracked in self._weights.tracked().values()):
                 call.payload = ""
         steps.current.calls.append(call)

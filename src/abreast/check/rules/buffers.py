@@ -37,11 +37,9 @@ def check(observed: Observations) -> Iterator[RuleResult]:
 
 
 def _stays_apart(moments: list[dict[int, BufferState]]) -> bool:
-    """One that is averaged now and then agrees at some moment. One that changes its shape is a cache.
-
-    Where rank 0's copy has not changed, agreement is no average: DDP has sent that copy to all, as in an evaluation.
-    """
+    """One that is averaged now and then agrees at some moment. One that changes its shape is a cache."""
     sketches = [{rank: state.sketch for rank, state in own.items()} for own in moments]
+    # Where rank 0's copy has not changed, agreement is no average: DDP has sent that copy to all, as in an evaluation.
     shared = [own for before, own in pairwise([{}, *sketches]) if len(own) > 1 and own.get(0) != before.get(0)]
     shapes = {state.shape for own in moments for state in own.values()}
     apart = [distances.spread(own) > _ROUNDING * distances.total_size(own.values()) for own in shared]

@@ -71,7 +71,9 @@ def _of_gradients(weight: WeightInfo, steps: StepsByRank) -> Cause | None:
 
     if pending := next((call for step in steps.values() for call in step.calls if call.is_pending), None):
         return Cause(name, pending.site, *_UNAWAITED)
-    if calls and not in_time and reduced_differ and not weight.wrapping:  # Under DDP, such a call is rather a metric.
+    if all(call.is_guessed for call in calls) and sum(call.elements for call in calls) < first.elements / 2:
+        calls = in_time = []  # These are rather metrics that have a weight's shape.
+    if calls and not in_time and reduced_differ:
         text = "The gradients are averaged only after the update, which has used each rank's own."
         return Cause(name, calls[0].site, text, f"{_AVERAGE}  # before {at(update)}")
     if weight.wrapping in ("added", "unfrozen") and not in_time:
