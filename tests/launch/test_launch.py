@@ -55,7 +55,11 @@ def test_a_script_runs_as_under_python(target):
         import atexit, os, pickle, signal, sys, threading, time, numpy, random, torch
         class Own: ...
         atexit.register(lambda: print("at exit", pickle.dumps(Own)))
-        threading.Timer(0.1, print, ["joined"]).start()
+        def outlive():
+            threading.main_thread().join()  # Printed any earlier, its line could land inside another.
+            time.sleep(0.1)
+            print("joined")
+        threading.Thread(target=outlive).start()
         print(__name__, sys.argv, sys.path[0], __file__, sorted(name for name in globals() if "__" in name))
         print(threading.active_count(), *map(signal.getsignal, (15, signal.SIGCHLD)), signal.pthread_sigmask(0, []))
         print(sys.stdout.name, sys.stdout.mode, sys.stdout.isatty(), __import__("gc").isenabled())
@@ -67,9 +71,10 @@ def test_a_script_runs_as_under_python(target):
     script(text, "my code/train.py")
     script(text, "my code/__main__.py")
     arguments = [*target, "-n", "7", "--", "--help", "a b; $HOME"]
-    plain = sorted(run(sys.executable, *arguments).stdout.splitlines())
+    plain = run(sys.executable, *arguments).stdout.splitlines()
     job = launch("-n", 2, *arguments)
-    assert sorted(said(job, 0)) == sorted(said(job, 1)) == plain
+    assert "joined" in plain
+    assert said(job, 0) == said(job, 1) == plain
     assert len({draw for rank in "01" for draw in Path(f"left open {rank}").read_text().split()}) == 6
 
 
