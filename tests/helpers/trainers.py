@@ -47,6 +47,8 @@ from abreast.plan import Speeds
 datasets.disable_progress_bars()
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)
+# The first use after a fork rebuilds torch's thread pool without a lock, and autograd's threads would race for it.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 WORDS = ["[PAD]", "[EOS]", "[MASK]", "[UNK]", *(f"w{number}" for number in range(28))]
 TOKENS = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 1}
