@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/abreast/comm/shm/kernel/*)
+# Container images often set it, and each of the tests' thousands of processes would then compile abreast again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all lint benchmark cluster endurance
 .PHONY: gpu gpu-install gpu-doctor gpu-resnet gpu-transformer gpu-tests

@@ -189,6 +189,7 @@ def test_an_epoch_is_not_cut_before_its_updates_and_averages(model, sync, found)
     assert [one[:2] for one in check(text, "--steps", 8, status=None)[0]["found"]] == found
 
 
+@pytest.mark.slow
 def test_a_whole_run_keeps_the_last_version_of_its_own_file_and_leaves_no_store_behind():
     text = """
         dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=int(os.environ["RANK"]), world_size=2)

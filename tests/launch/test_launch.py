@@ -100,6 +100,7 @@ def test_what_c_code_prints_is_not_held_back():
     assert launch(script("import ctypes, os; ctypes.CDLL(None).puts(b'said'); os._exit(0)")).out == "said\n"
 
 
+@pytest.mark.slow
 def test_workers_get_torchruns_environment():
     text = """
         import json, os
